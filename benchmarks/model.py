@@ -1,0 +1,143 @@
+"""A scripted model server: `python -m benchmarks.model PORT`.
+
+The user's message is the script, so one server plays every load and keeps no state. It refuses
+a request that lacks the prompt, the tool or a tool's result: no host can win by skipping work.
+"""
+
+import asyncio
+import sys
+import time
+from collections.abc import Iterator
+from functools import cache
+from itertools import cycle, islice
+from typing import Any
+
+import msgspec
+import uvloop
+from aiohttp import web
+
+INSTRUCTIONS = "You report the weather. Look it up with your tool, then answer briefly."
+TOOL = "get_weather"
+WORDS = (" The", " morning", " stays", " dry", ",", " with", " light", " wind", " and", " sun", ".")
+
+
+class Script(msgspec.Struct, frozen=True):
+    """One turn: a step of `calls` tool calls, if any, then `tokens` tokens `gap_ms` apart."""
+
+    tokens: int
+    gap_ms: int = 0
+    calls: int = 0
+    turn: int = 0
+
+    @property
+    def message(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+    @property
+    def opening(self) -> str:
+        """The first token names its turn, so an answer sent to the wrong client is caught."""
+        return f"#{self.turn}"
+
+    @property
+    def answer(self) -> str:
+        return self.opening + "".join(words(self.tokens - 1))
+
+
+class Message(msgspec.Struct):
+    role: str
+    content: Any = None
+
+
+class Completion(msgspec.Struct):
+    messages: list[Message]
+    tools: msgspec.Raw = msgspec.Raw()
+
+
+def words(count: int) -> Iterator[str]:
+    return islice(cycle(WORDS), count)
+
+
+def chunk(choices: list[dict[str, Any]], **extra: Any) -> bytes:
+    payload = {
+        "id": "chatcmpl-5f0c1d9e-7b3a-4c62-9e84-2a6d0b17c3f5",
+        "object": "chat.completion.chunk",
+        "created": 1767225600,
+        "model": "databricks-scripted",
+        "choices": choices,
+        **extra,
+    }
+    return b"data: %b\n\n" % msgspec.json.encode(payload)
+
+
+def delta(finish_reason: str | None = None, **fields: Any) -> bytes:
+    return chunk([{"index": 0, "delta": fields, "finish_reason": finish_reason}])
+
+
+@cache
+def word_chunk(word: str) -> bytes:
+    return delta(content=word)
+
+
+def call_chunks(script: Script) -> Iterator[bytes]:
+    for index in range(script.calls):
+        call = {"index": index, "id": f"call_{script.turn}_{index}", "type": "function"}
+        function = {"name": TOOL, "arguments": ""}
+        yield delta(role="assistant", tool_calls=[{**call, "function": function}])
+        for piece in ('{"city":', f' "City {index}"', "}"):
+            yield delta(tool_calls=[{"index": index, "function": {"arguments": piece}}])
+
+
+def text_chunks(script: Script) -> Iterator[bytes]:
+    yield delta(role="assistant", content=script.opening)
+    yield from map(word_chunk, words(script.tokens - 1))
+
+
+def read_turn(body: Completion) -> tuple[Script, bool]:
+    """The newest user message's script, and whether its tool calls are still to be made."""
+    if INSTRUCTIONS not in str(body.messages[0].content) or TOOL.encode() not in bytes(body.tools):
+        raise web.HTTPBadRequest(text=f"Send the benchmark's instructions and the tool {TOOL}.")
+    asked = max(index for index, message in enumerate(body.messages) if message.role == "user")
+    script = msgspec.json.decode(body.messages[asked].content, type=Script)
+    results = [message.content for message in body.messages[asked:] if message.role == "tool"]
+    expected = [f"Sunny in City {index}" for index in range(script.calls)]
+    if results and sorted(results) != sorted(expected):
+        raise web.HTTPBadRequest(text=f"Expected the tool results {expected}, got {results}.")
+    return script, len(results) < script.calls
+
+
+async def complete(request: web.Request) -> web.StreamResponse:
+    script, calling = read_turn(msgspec.json.decode(await request.read(), type=Completion))
+    response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+    await response.prepare(request)
+    started = time.monotonic()
+    for sent, piece in enumerate(call_chunks(script) if calling else text_chunks(script)):
+        if script.gap_ms and sent:
+            await asyncio.sleep(started + sent * script.gap_ms / 1000 - time.monotonic())
+        await response.write(piece)
+    usage = {"prompt_tokens": 90, "completion_tokens": sent + 1, "total_tokens": sent + 91}
+    await response.write(delta("tool_calls" if calling else "stop"))
+    await response.write(chunk([], usage=usage))
+    await response.write_eof(b"data: [DONE]\n\n")
+    return response
+
+
+async def workspace_config(request: web.Request) -> web.Response:
+    return web.json_response({"oidc_endpoint": f"{request.url.origin()}/oidc", "workspace_id": "1"})
+
+
+async def current_user(request: web.Request) -> web.Response:
+    return web.json_response({"id": "1", "userName": "app"}, headers={"X-Databricks-Org-Id": "1"})
+
+
+def main(port: int) -> None:
+    app = web.Application(client_max_size=64 * 2**20)
+    app.router.add_post("/serving-endpoints/{name}/invocations", complete)
+    app.router.add_post("/v1/chat/completions", complete)
+    app.router.add_get("/.well-known/databricks-config", workspace_config)
+    app.router.add_get("/api/2.0/preview/scim/v2/Me", current_user)
+    loop = uvloop.new_event_loop()
+    web.run_app(app, host="127.0.0.1", port=port, backlog=4096, access_log=None, loop=loop)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
