@@ -5,6 +5,7 @@ import statistics
 import sys
 import time
 from dataclasses import dataclass
+from math import ceil
 from pathlib import Path
 
 import uvloop
@@ -27,26 +28,26 @@ class Load:
 
 LOADS = {
     "paced": Load(Script(tokens=150, gap_ms=20), clients=100, warm_up=100, turns=100),
-    "burst": Load(Script(tokens=500), clients=16, warm_up=200, turns=300),
-    "tools": Load(Script(tokens=40, calls=3), clients=16, warm_up=1000, turns=1000),
-    "short": Load(Script(tokens=5), clients=16, warm_up=2000, turns=2000),
+    "burst": Load(Script(tokens=500), clients=16, warm_up=100, turns=200),
+    "tools": Load(Script(tokens=40, calls=3), clients=16, warm_up=1200, turns=800),
+    "short": Load(Script(tokens=5), clients=16, warm_up=3000, turns=1500),
     # The pause before the second token exposes a host that holds the first one back.
-    "first-token": Load(Script(tokens=2, gap_ms=5), clients=1, warm_up=50, turns=300),
+    "first-token": Load(Script(tokens=2, gap_ms=5), clients=1, warm_up=50, turns=200),
 }
 
 # The Python rivals have no JIT to warm and are slow, so they run fewer turns. That flatters
 # their memory and leaves their CPU per turn as it is.
-RIVAL_WARM_UP_SHARE, RIVAL_TURNS_SHARE = 0.02, 0.1
+RIVAL_WARM_UP_SHARE, RIVAL_TURNS_SHARE = 0.01, 0.05
 
 
 async def warm_up(host: Host, server: Server, load: Load) -> None:
-    turns = round(load.warm_up * RIVAL_WARM_UP_SHARE) if host.python_rival else load.warm_up
+    turns = ceil(load.warm_up * RIVAL_WARM_UP_SHARE) if host.python_rival else load.warm_up
     await drive(server.url, host.wire, load.script, turns=turns, clients=load.clients)
 
 
 async def cpu_ms_per_turn(host: Host, server: Server, load: Load) -> float:
     share = RIVAL_TURNS_SHARE if host.python_rival else 1
-    turns = max(round(load.turns * share), load.clients)
+    turns = max(ceil(load.turns * share), load.clients)
     before = server.cpu_seconds()
     await drive(server.url, host.wire, load.script, turns=turns, clients=load.clients)
     return (server.cpu_seconds() - before) * 1000 / turns
