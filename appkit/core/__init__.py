@@ -1,0 +1,1 @@
+"""Data and protocols. Nothing here touches the network or the disk."""

@@ -1,0 +1,104 @@
+"""An agent as its author writes it."""
+
+import sys
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from inspect import isawaitable
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict
+
+import msgspec
+
+from appkit.core.arguments import locate
+from appkit.core.errors import ConfigError
+from appkit.core.hosted import HostedTool, McpServer
+from appkit.core.model import Adapter
+from appkit.core.tools import Tool
+
+
+class PromptContext(NamedTuple):
+    agent_name: str
+    plugin_names: list[str]
+    tool_names: list[str]
+
+
+class GenerationParams(TypedDict, total=False):
+    temperature: float
+    top_p: float
+    stop: str | list[str]
+    frequency_penalty: float
+    presence_penalty: float
+    reasoning_effort: str
+    thinking: dict[str, Any]
+    output_config: dict[str, Any]
+
+
+Positive = Annotated[int, msgspec.Meta(ge=1)]
+Model = str | Adapter | Awaitable[Adapter]
+BasePrompt = str | Literal[False] | Callable[[PromptContext], str]
+AnyTool = Tool | McpServer | HostedTool
+Tools = Mapping[str, AnyTool] | Sequence[AnyTool]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class AgentDefinition:
+    """An agent. Its id is the name of its folder, or the name that it is registered under."""
+
+    instructions: str
+    description: str = ""  # what a parent agent is told about it
+    model: Model | None = None
+    tools: Tools | Callable[[Any], Tools] | None = None
+    # Sub-agents by key; a string is the id of another agent.
+    agents: "Mapping[str, AgentDefinition | str] | Sequence[str]" = ()
+    skills: Sequence[str] = ()
+    default: bool = False
+    max_steps: int = 10
+    max_tokens: int = 4096
+    generation_params: GenerationParams = field(default_factory=GenerationParams)
+    base_system_prompt: BasePrompt | None = None
+    ephemeral: bool = False
+    written_at: tuple[str, int] = field(init=False, repr=False)  # for messages about its faults
+
+    def __post_init__(self) -> None:
+        author = sys._getframe(2)
+        object.__setattr__(self, "written_at", (author.f_code.co_filename, author.f_lineno))
+        for name, hint in _CHECKED.items():
+            check_type(name, getattr(self, name), hint)
+        check_model("model", self.model)
+        check_base_prompt(self.base_system_prompt)
+        if unknown := self.generation_params.keys() - GenerationParams.__optional_keys__:
+            known = ", ".join(GenerationParams.__annotations__)
+            raise ConfigError(f"generation_params has no '{unknown.pop()}'. Available: {known}.")
+        if not isinstance(self.agents, Mapping):
+            check_type("agents (a dict of agents, or a list of ids)", self.agents, list[str])
+
+
+create_agent = AgentDefinition
+
+_CHECKED = {
+    "instructions": str,
+    "description": str,
+    "skills": list[str],
+    "default": bool,
+    "max_steps": Positive,
+    "max_tokens": Positive,
+    "generation_params": GenerationParams,
+    "ephemeral": bool,
+}
+
+
+def check_type(name: str, value: object, hint: Any) -> None:
+    try:
+        msgspec.convert(value, hint)
+    except msgspec.ValidationError as error:
+        path, problem = locate(error)
+        raise ConfigError(f"{name}{f' ({path})' if path else ''}: {problem}") from None
+
+
+def check_model(name: str, model: object) -> None:
+    if not (model is None or isinstance(model, str | Adapter) or isawaitable(model)):
+        raise ConfigError(f"{name} must be a name or an adapter, not {type(model).__name__}")
+
+
+def check_base_prompt(prompt: object) -> None:
+    if not (prompt is None or prompt is False or isinstance(prompt, str) or callable(prompt)):
+        raise ConfigError("base_system_prompt must be False, a string or a function")

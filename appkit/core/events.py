@@ -1,0 +1,89 @@
+"""What happens in a run. Every wire form is an encoding of these events."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from appkit.core.messages import Outcome, ToolCall
+
+Decision = Literal["approve", "deny", "expired", "cancelled"]
+
+
+class Origin(Struct, frozen=True):
+    """Marks an event as a sub-agent's."""
+
+    agent: str
+    parent_call_id: str
+
+
+class _Event(Struct, frozen=True, tag=True, omit_defaults=True): ...
+
+
+class Started(_Event, frozen=True):
+    stream_id: str
+    response_id: str
+    agent: str
+    thread_id: str | None  # None when the run keeps no thread
+
+
+class Text(_Event, frozen=True, gc=False):
+    text: str
+    origin: Origin | None = None
+
+
+class Thinking(_Event, frozen=True, gc=False):
+    text: str
+    origin: Origin | None = None
+
+
+class Retrying(_Event, frozen=True):
+    attempt: int
+    wait_ms: int
+
+
+class ToolCalled(_Event, frozen=True):
+    call: ToolCall
+    origin: Origin | None = None
+
+
+class ToolReturned(_Event, frozen=True):
+    call_id: str
+    output: str
+    is_error: bool = False
+    origin: Origin | None = None
+
+
+class ApprovalPending(_Event, frozen=True):
+    approval_id: str
+    call: ToolCall
+    annotations: dict[str, Any]
+    expires_at: int  # milliseconds since the epoch
+
+
+class ApprovalResolved(_Event, frozen=True):
+    approval_id: str
+    decision: Decision
+
+
+class Traced(_Event, frozen=True):
+    trace_id: str
+
+
+class Ended(_Event, frozen=True):
+    """The last event of every run."""
+
+    outcome: Outcome
+
+
+Event = (
+    Started
+    | Text
+    | Thinking
+    | Retrying
+    | ToolCalled
+    | ToolReturned
+    | ApprovalPending
+    | ApprovalResolved
+    | Traced
+    | Ended
+)

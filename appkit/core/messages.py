@@ -1,0 +1,112 @@
+"""Threads and what they hold. These structs are the stored form and the wire form alike."""
+
+import os
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+Role = Literal["user", "assistant", "system", "tool"]
+Status = Literal["completed", "incomplete", "failed"]
+Reason = Literal["max_output_tokens", "content_filter", "max_steps", "cancelled", "interrupted"]
+
+MAX_TITLE_CHARS = 200
+
+
+def new_id() -> str:
+    """A random UUID. `str(uuid4())` costs four times as much, and a turn needs several."""
+    h = os.urandom(16).hex()
+    return f"{h[:8]}-{h[8:12]}-4{h[13:16]}-a{h[17:20]}-{h[20:]}"
+
+
+def now() -> str:
+    """The time as JavaScript writes it, which also sorts as text."""
+    return datetime.now(UTC).isoformat(timespec="milliseconds")[:-6] + "Z"
+
+
+class Record(Struct, frozen=True, rename="camel", omit_defaults=True): ...
+
+
+class Usage(Record, frozen=True):
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    reasoning_tokens: int = 0
+
+    @property
+    def total_tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            self.cached_tokens + other.cached_tokens,
+            self.reasoning_tokens + other.reasoning_tokens,
+        )
+
+
+class Reasoning(Record, frozen=True):
+    """A block of the model's thinking. Providers want signed and encrypted blocks back."""
+
+    text: str = ""
+    signature: str = ""
+    encrypted: str = ""
+    issuer: str = ""  # the model that signed it; any other would refuse the signature
+
+
+class ToolCall(Record, frozen=True):
+    id: str
+    name: str
+    args: dict[str, Any]
+    signature: str = ""
+    issuer: str = ""  # as in Reasoning
+
+
+class Outcome(Record, frozen=True):
+    """How a run ended. `id` is its response id."""
+
+    id: str
+    agent: str
+    status: Status
+    usage: Usage = Usage()
+    reason: Reason | None = None
+    error: str | None = None
+
+
+class Message(Record, frozen=True):
+    role: Role
+    content: str
+    id: str = field(default_factory=new_id)
+    created_at: str = field(default_factory=now)
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str | None = None
+    is_error: bool = False
+    reasoning: tuple[Reasoning, ...] = ()
+    outcome: Outcome | None = None  # on the last message of each run
+
+
+class ThreadSummary(Record, frozen=True):
+    id: str
+    user_id: str
+    title: str
+    created_at: str
+    updated_at: str
+
+
+class Thread(ThreadSummary, frozen=True):
+    messages: list[Message]
+
+
+def as_title(text: str) -> str:
+    """The start of `text`, on one line."""
+    return " ".join(text[: 2 * MAX_TITLE_CHARS].replace("\0", " ").split())[:MAX_TITLE_CHARS]
+
+
+def response_id(thread_id: str, stream_id: str) -> str:
+    """A response's id holds its thread's, so that finding it takes no index."""
+    return f"resp_{thread_id}_{stream_id[-12:]}"
+
+
+def thread_of(response_id: str) -> str:
+    return response_id.removeprefix("resp_").partition("_")[0]

@@ -1,0 +1,59 @@
+"""The contract between the loop and a model."""
+
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from typing import Any, Literal, Protocol, runtime_checkable
+
+from msgspec import Struct
+
+from appkit.core.events import Retrying, Text, Thinking
+from appkit.core.hosted import HostedTool
+from appkit.core.messages import Message, Reasoning, Usage
+from appkit.core.tools import Toolset
+
+FinishReason = Literal["stop", "length", "content_filter"]
+
+
+class ModelRequest(Struct, frozen=True):
+    """One model call. Each tool call in `messages` is followed by exactly one result."""
+
+    system: str
+    messages: Sequence[Message]  # user, assistant and tool messages only
+    tools: Toolset
+    max_tokens: int
+    params: Mapping[str, Any] = {}
+    hosted_tools: Sequence[HostedTool] = ()
+
+
+class RequestedCall(Struct, frozen=True):
+    """A tool call as the model wrote it: `arguments` may be any text."""
+
+    name: str
+    arguments: str
+    signature: str = ""
+    issuer: str = ""
+
+
+class Finish(Struct, frozen=True):
+    reason: FinishReason = "stop"
+    calls: tuple[RequestedCall, ...] = ()
+    reasoning: tuple[Reasoning, ...] = ()
+    usage: Usage = Usage()
+
+
+ModelEvent = Text | Thinking | Retrying | Finish
+
+
+@runtime_checkable
+class Adapter(Protocol):
+    """Makes one model call. It never runs a tool.
+
+    Optional attributes: `name`, for logs and traces; and `hosts_tools = True` if the service
+    runs `hosted_tools` itself and takes no others.
+    """
+
+    def run(self, request: ModelRequest) -> AsyncGenerator[ModelEvent, None]:
+        """Yield the reply as it comes, and `Finish` last. Raise `ModelError` on failure."""
+
+
+def model_name(adapter: Adapter) -> str:
+    return getattr(adapter, "name", type(adapter).__name__)

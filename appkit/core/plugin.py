@@ -1,0 +1,79 @@
+"""Plugins: the parts that an app is made of, and the way that agents get shared tools."""
+
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from typing import Any
+
+from appkit.core.errors import ConfigError, available
+from appkit.core.tools import Tool
+
+HOSTING, SERVING = 1, 2  # the phases of Agents and Server
+
+
+class Plugin:
+    """Subclass it, set `name`, and mark methods with `@tool`."""
+
+    name: str
+    # Plugins start in this order and stop in reverse. Those above 0 only run inside an app.
+    phase = 0
+
+    async def setup(self, app: Any) -> None:
+        """Open what the plugin needs. `app` is the `App`, or None under `run_agent`."""
+
+    async def shutdown(self) -> None:
+        """Close what `setup` opened."""
+
+    def get_agent_tools(self) -> Iterable[Tool]:
+        """The plugin's tools, under their local names."""
+        members = {n: m for cls in reversed(type(self).__mro__) for n, m in vars(cls).items()}
+        return [getattr(self, n) for n, member in members.items() if isinstance(member, Tool)]
+
+    def toolkit(
+        self,
+        *,
+        only: Sequence[str] | None = None,
+        exclude: Sequence[str] = (),
+        prefix: str | None = None,
+        rename: Mapping[str, str] | None = None,
+    ) -> dict[str, Tool]:
+        """A choice of the plugin's tools, under the names that an agent will know them by."""
+        tools = {tool.name: tool for tool in self.get_agent_tools()}
+        kept = tools.keys() if only is None else self._matching("only", only, tools)
+        kept -= self._matching("except", exclude, tools)
+        renamed = {
+            local: new
+            for old, new in (rename or {}).items()
+            for local in self._matching("rename", [old], tools)
+        }
+        chosen: dict[str, Tool] = {}
+        for local in filter(kept.__contains__, tools):
+            name = renamed.get(local) or (f"{self.name}." if prefix is None else prefix) + local
+            if name in chosen:
+                raise ConfigError(f"rename gives two tools of '{self.name}' the name '{name}'")
+            chosen[name] = tools[local].named(name)
+        return chosen
+
+    def _matching(self, option: str, names: Sequence[str], tools: Mapping[str, Tool]) -> set[str]:
+        """A bare name such as `read` matches `uploads.read` and `reports.read`."""
+        matched: set[str] = set()
+        for name in [names] if isinstance(names, str) else names:
+            found = {name} if name in tools else {t for t in tools if t.endswith(f".{name}")}
+            if not found:
+                problem = f"plugin '{self.name}' has no tool '{name}' (in {option})"
+                raise ConfigError(f"{problem}. {available(tools)}")
+            matched |= found
+        return matched
+
+
+@asynccontextmanager
+async def running(plugin: Any, app: Any) -> AsyncIterator[None]:
+    """A plugin's life. A third party's needs only a name, and may lack either step."""
+    if isinstance(plugin, type) or not isinstance(getattr(plugin, "name", None), str):
+        raise ConfigError(f"{plugin!r} is not a plugin. Pass an instance that has a `name`.")
+    if hasattr(plugin, "setup"):
+        await plugin.setup(app)
+    try:
+        yield
+    finally:
+        if hasattr(plugin, "shutdown"):
+            await plugin.shutdown()

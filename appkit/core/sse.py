@@ -1,0 +1,65 @@
+"""Reads server-sent events from bytes that may be split anywhere."""
+
+MAX_EVENT_BYTES = 8 << 20
+
+Frame = tuple[bytes, bytes]  # an event's name and its data
+
+
+class EventTooLarge(Exception): ...
+
+
+class SseParser:
+    def __init__(self, max_event_bytes: int = MAX_EVENT_BYTES) -> None:
+        self._limit = max_event_bytes
+        self._partial = bytearray()  # the event that is still arriving
+        self._after_cr = False
+
+    def feed(self, chunk: bytes) -> list[Frame]:
+        """The events that `chunk` completes."""
+        if self._after_cr or b"\r" in chunk:
+            chunk = self._with_plain_newlines(chunk)
+        if self._partial:
+            searched = len(self._partial) - 1
+            self._partial += chunk
+            if self._partial.find(b"\n\n", searched) < 0:
+                return self._within_limit([])
+            chunk = bytes(self._partial)
+        *blocks, rest = chunk.split(b"\n\n")
+        self._partial[:] = rest
+        if len(chunk) > self._limit and any(len(block) > self._limit for block in blocks):
+            raise EventTooLarge
+        events = []
+        for block in blocks:
+            if block[:6] == b"data: " and 10 not in block:  # one line: nearly every event
+                events.append((b"", block[6:]))
+            elif event := _parse(block):
+                events.append(event)
+        return self._within_limit(events)
+
+    def close(self) -> list[Frame]:
+        """The last event, if the stream ended without its blank line."""
+        return self.feed(b"\n\n\n")
+
+    def _within_limit(self, events: list[Frame]) -> list[Frame]:
+        if len(self._partial) > self._limit:
+            raise EventTooLarge
+        return events
+
+    def _with_plain_newlines(self, chunk: bytes) -> bytes:
+        after_cr = self._after_cr
+        if chunk:
+            self._after_cr = chunk.endswith(b"\r")
+        if after_cr:
+            chunk = chunk.removeprefix(b"\n")
+        return chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+
+
+def _parse(block: bytes) -> Frame | None:
+    name, data = b"", []
+    for line in block.removeprefix(b"\xef\xbb\xbf").split(b"\n"):
+        field, _, value = line.partition(b":")
+        if field == b"data":
+            data.append(value.removeprefix(b" "))
+        elif field == b"event":
+            name = value.strip()
+    return (name, b"\n".join(data)) if data else None

@@ -1,0 +1,185 @@
+"""The one tool type. Functions, plugins, MCP servers, skills and sub-agents all resolve to it."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Literal, Protocol, TypedDict, Unpack, get_args, get_type_hints, overload
+
+import docstring_parser
+
+from appkit.core.arguments import Arguments, from_parameters, from_schema, from_type
+from appkit.core.caller import Caller, WorkspaceApi
+from appkit.core.errors import ConfigError, available
+
+Effect = Literal["read", "write", "update", "destructive"]
+
+
+@dataclass(frozen=True, slots=True)
+class ToolContext:
+    """What a tool can know about its call. The model never sees a parameter of this type."""
+
+    caller: Caller
+    agent: str
+    thread_id: str
+    call_id: str
+    workspace: WorkspaceApi  # acts as the user
+    delegate: Callable[[str, str], Awaitable[str]] = field(repr=False)  # sub-agent key, input
+
+    @property
+    def user_id(self) -> str:
+        return self.caller.user_id
+
+    @property
+    def email(self) -> str | None:
+        return self.caller.email
+
+
+@dataclass(frozen=True, eq=False)
+class Tool:
+    name: str
+    description: str
+    arguments: Arguments
+    function: Callable[..., Any]  # a coroutine function, or a plain one that runs in a thread
+    context_parameter: str | None = None
+    effect: Effect | None = None
+    idempotent: bool | None = None
+    requires_user_context: bool | None = None
+    auto_inheritable: bool = False
+    delegates: bool = False  # it runs a sub-agent
+
+    @property
+    def mutating(self) -> bool:
+        return self.effect not in (None, "read")
+
+    @property
+    def annotations(self) -> dict[str, Any]:
+        marks = {
+            "effect": self.effect,
+            "idempotent": self.idempotent,
+            "requiresUserContext": self.requires_user_context,
+        }
+        return {name: mark for name, mark in marks.items() if mark is not None}
+
+    def named(self, name: str) -> "Tool":
+        return self if name == self.name else replace(self, name=name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> "Tool":
+        """Bind a tool that is a method."""
+        if instance is None or next(iter(inspect.signature(self.function).parameters), 0) != "self":
+            return self
+        return replace(self, function=partial(self.function, instance))
+
+
+class ToolOptions(TypedDict, total=False):
+    name: str
+    description: str
+    schema: type | dict[str, Any]
+    effect: Effect
+    destructive: bool
+    idempotent: bool
+    requires_user_context: bool
+    auto_inheritable: bool
+
+
+@overload
+def tool(function: Callable[..., Any], /, **options: Unpack[ToolOptions]) -> Tool: ...
+@overload
+def tool(**options: Unpack[ToolOptions]) -> Callable[[Callable[..., Any]], Tool]: ...
+def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOptions]) -> Any:
+    """Make a tool of a function, with the schema of its signature and the words of its docstring.
+
+    `schema` replaces the signature: with a type, the function gets one value of it; with a JSON
+    schema, it gets keyword arguments.
+    """
+    if function is None:
+        return partial(tool, **options)
+    if not callable(function):
+        raise ConfigError(f"tool() takes a function. For a name, write @tool(name={function!r}).")
+    if unknown := options.keys() - ToolOptions.__optional_keys__:
+        choices = available(ToolOptions.__optional_keys__)
+        raise ConfigError(f"tool() has no option '{unknown.pop()}'. {choices}")
+    check_effect(options.get("effect"))
+    plain = function.func if isinstance(function, partial) else function
+    name = options.get("name") or getattr(plain, "__name__", type(plain).__name__)
+    doc = docstring_parser.parse(inspect.getdoc(plain) or "")
+    try:
+        parameters, context_parameter = _parameters(function, plain)
+        described = {p.arg_name: p.description or "" for p in doc.params}
+        arguments = _arguments(options.get("schema"), parameters, described)
+    except (ConfigError, NameError) as error:
+        raise ConfigError(f"tool '{name}': {error}") from None
+    return Tool(
+        name,
+        options.get("description") or (doc.description or "").strip(),
+        arguments,
+        function,
+        context_parameter,
+        effect="destructive" if options.get("destructive") else options.get("effect"),
+        idempotent=options.get("idempotent"),
+        requires_user_context=options.get("requires_user_context"),
+        auto_inheritable=options.get("auto_inheritable", False),
+    )
+
+
+def check_effect(effect: object) -> None:
+    if effect is not None and effect not in get_args(Effect):
+        raise ConfigError(f"no effect {effect!r}. {available(get_args(Effect))}")
+
+
+def _parameters(
+    function: Callable[..., Any], plain: Callable[..., Any]
+) -> tuple[list[inspect.Parameter], str | None]:
+    """The parameters that the model fills, and the name of the one that takes the context."""
+    annotated = plain if inspect.isroutine(plain) else type(plain).__call__
+    hints = get_type_hints(annotated, include_extras=True)
+    hidden = {"self", *getattr(function, "keywords", ())}  # a partial's, which may be secrets
+    context = next((n for n, h in hints.items() if h in (ToolContext, ToolContext | None)), None)
+    return [
+        p.replace(annotation=hints.get(name, p.empty))
+        for name, p in inspect.signature(function).parameters.items()
+        if name not in hidden and name != context
+    ], context
+
+
+def _arguments(
+    schema: type | dict[str, Any] | None,
+    parameters: list[inspect.Parameter],
+    descriptions: dict[str, str],
+) -> Arguments:
+    if schema is None:
+        return from_parameters(parameters, descriptions)
+    if isinstance(schema, dict):
+        return from_schema(schema)
+    if len(parameters) != 1:
+        raise ConfigError(f"with schema={schema.__name__}, it must take exactly one argument")
+    return from_type(schema, parameters[0].name)
+
+
+class Toolset:
+    """An agent's tools. It never changes, so adapters keep their encodings of it."""
+
+    def __init__(self, tools: Iterable[Tool] = ()) -> None:
+        self._by_name = {tool.name: tool for tool in tools}
+
+    def __iter__(self) -> Iterator[Tool]:
+        return iter(self._by_name.values())
+
+    def __len__(self) -> int:
+        return len(self._by_name)
+
+    def get(self, name: str) -> Tool | None:
+        return self._by_name.get(name)
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._by_name)
+
+
+class ToolSource(Protocol):
+    """Tools that come and go, as those of an MCP server do."""
+
+    tools: tuple[Tool, ...]  # replaced whole on each change
