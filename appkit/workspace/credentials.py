@@ -1,0 +1,92 @@
+"""The app's own Databricks credentials, by way of `databricks-sdk`.
+
+The SDK blocks, takes seconds to import and calls the network as it is configured. So it runs in
+a thread, once for all callers, and its header is kept.
+"""
+
+import os
+import threading
+import time
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from yarl import URL
+
+from appkit.core.errors import WorkspaceError
+from appkit.core.threads import in_thread
+
+if TYPE_CHECKING:
+    from databricks.sdk.config import Config
+
+# The SDK renews a token at least 40 s before it expires, so one that is this old is still good.
+KEEP_SECONDS = 30
+KEEP_FAILURE_SECONDS = 2
+
+
+class Login(NamedTuple):
+    host: URL
+    headers: dict[str, str]
+
+    def __repr__(self) -> str:
+        return f"Login({self.host})"
+
+
+class Credentials:
+    def __init__(self, config: "Config | None" = None, **options: Any) -> None:
+        """From a `Config` of the SDK, or from options for one, such as `profile`."""
+        self._config = config
+        self._options = options
+        self._lock = threading.Lock()
+        self._last: Login | str = ""  # or why the last attempt failed
+        self._good_until = 0.0
+
+    @staticmethod
+    def default() -> "Credentials":
+        """Those of the environment, shared by everything that asks."""
+        return _shared(frozenset(v for v in os.environ.items() if v[0].startswith("DATABRICKS_")))
+
+    async def login(self) -> Login:
+        if time.monotonic() < self._good_until:
+            return self._result()
+        return await in_thread(self.login_blocking)
+
+    def login_blocking(self) -> Login:
+        with self._lock:
+            if time.monotonic() >= self._good_until:
+                self._renew()
+            return self._result()
+
+    @property
+    def config(self) -> "Config":
+        self.login_blocking()
+        assert self._config
+        return self._config
+
+    def _result(self) -> Login:
+        if isinstance(self._last, str):
+            raise WorkspaceError(self._last)
+        return self._last
+
+    def _renew(self) -> None:
+        from databricks.sdk.config import Config
+
+        try:
+            if self._config is None:
+                self._config = Config(retry_timeout_seconds=5, **self._options)
+            headers = dict(self._config.authenticate())
+            if self._config.workspace_id:
+                headers["X-Databricks-Workspace-Id"] = str(self._config.workspace_id)
+            self._last, keep = Login(URL(self._config.host).origin(), headers), KEEP_SECONDS
+        except Exception as error:  # each of the SDK's providers raises its own kind
+            keep = KEEP_FAILURE_SECONDS
+            self._last = (
+                "No working Databricks credentials. Set DATABRICKS_HOST and DATABRICKS_TOKEN, or "
+                "run `databricks auth login` and set DATABRICKS_CONFIG_PROFILE. "
+                f"The SDK says: {str(error).partition('. Config:')[0]}"
+            )
+        self._good_until = time.monotonic() + keep
+
+
+@lru_cache(maxsize=4)
+def _shared(environment: frozenset[tuple[str, str]]) -> Credentials:
+    return Credentials()

@@ -1,0 +1,119 @@
+"""Outbound HTTP: one session for each event loop, and what every caller needs to retry well."""
+
+import asyncio
+import random
+from collections.abc import AsyncGenerator
+from contextlib import suppress
+from functools import cache
+from typing import Any
+from urllib.request import getproxies_environment, proxy_bypass_environment  # type: ignore[attr-defined]
+
+import aiohttp
+import msgspec
+from yarl import URL
+
+from appkit.core.text import from_model_json, well_formed
+
+MAX_ATTEMPTS = 4
+MAX_WAIT_SECONDS = 60
+MAX_ERROR_BYTES = 64 << 10
+MAX_ERROR_CHARS = 2000
+# No total timeout: a stream may last as long as it keeps talking.
+TIMEOUT = aiohttp.ClientTimeout(total=None, connect=30, sock_read=120)
+NETWORK_ERRORS = (aiohttp.ClientError, TimeoutError)
+
+_sessions: dict[asyncio.AbstractEventLoop, tuple[aiohttp.ClientSession, object]] = {}
+
+
+async def session() -> aiohttp.ClientSession:
+    """The running loop's session. It closes when the loop does."""
+    loop = asyncio.get_running_loop()
+    if loop not in _sessions:
+        lifetime = _lifetime(loop)
+        _sessions[loop] = await anext(lifetime), lifetime
+    return _sessions[loop][0]
+
+
+async def _lifetime(loop: asyncio.AbstractEventLoop) -> AsyncGenerator[aiohttp.ClientSession, None]:
+    # A loop closes its suspended generators as it shuts down, and has no other hook for that.
+    try:
+        async with aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            timeout=TIMEOUT,
+            cookie_jar=aiohttp.DummyCookieJar(),  # calls for different users share the session
+            headers={"User-Agent": "appkit-agents"},
+        ) as opened:
+            yield opened
+    finally:
+        del _sessions[loop]
+
+
+@cache
+def proxy_for(scheme: str, host: str | None) -> str | None:
+    """HTTPS_PROXY, where it applies. aiohttp's `trust_env` would cost a thread hop per request."""
+    if host in ("localhost", "127.0.0.1", "::1") or proxy_bypass_environment(host or ""):
+        return None
+    return getproxies_environment().get(scheme)
+
+
+async def send(method: str, url: URL, **options: Any) -> aiohttp.ClientResponse:
+    """One attempt. Redirects are never followed, so credentials go to `url` alone."""
+    proxy = proxy_for(url.scheme, url.host)
+    client = await session()
+    return await client.request(method, url, allow_redirects=False, proxy=proxy, **options)
+
+
+async def read_up_to(response: aiohttp.ClientResponse, limit: int) -> bytes:
+    """The body's first `limit` bytes."""
+    try:
+        return await response.content.readexactly(limit)
+    except asyncio.IncompleteReadError as shorter:
+        return shorter.partial
+
+
+class Refusal(msgspec.Struct):
+    """An HTTP error, out of whichever shape it came in."""
+
+    status: int
+    message: str
+    code: str = ""
+    retry_after: float | None = None
+
+    @property
+    def transient(self) -> bool:
+        return self.status in (408, 429) or (self.status >= 500 and self.status != 501)
+
+    @classmethod
+    async def read(cls, response: aiohttp.ClientResponse) -> "Refusal":
+        async with response:
+            body = await read_up_to(response, MAX_ERROR_BYTES)
+        refusal = cls.parse(response.status, body.strip() or (response.reason or "").encode())
+        with suppress(KeyError, ValueError):
+            refusal.retry_after = float(response.headers["Retry-After"])
+        return refusal
+
+    @classmethod
+    def parse(cls, status: int, body: bytes) -> "Refusal":
+        refusal = cls(status, "")
+        detail: Any = body.decode(errors="replace")
+        for _ in range(6):  # errors nest, also as JSON inside a string
+            if isinstance(detail, str) and detail.startswith("{"):
+                with suppress(ValueError, RecursionError):
+                    detail = from_model_json(detail.encode())
+            if not isinstance(detail, dict):
+                break
+            refusal.code = str(detail.get("error_code") or detail.get("code") or refusal.code)
+            if isinstance(detail.get("retry_after"), int | float):
+                refusal.retry_after = detail["retry_after"]
+            detail = detail.get("message") or detail.get("error") or detail.get("detail") or detail
+        refusal.message = well_formed(str(detail))[:MAX_ERROR_CHARS]
+        return refusal
+
+
+def backoff(attempt: int, hint: float | None = None) -> float | None:
+    """Seconds to wait after the failure of `attempt`, counted from 1. None means give up."""
+    if attempt >= MAX_ATTEMPTS or (hint or 0) > MAX_WAIT_SECONDS:
+        return None
+    if hint is not None and hint >= 0:
+        return hint * random.uniform(1, 1.2)
+    return 2.0**attempt * random.uniform(0.125, 0.25)

@@ -1,0 +1,67 @@
+"""Connections to PostgreSQL: by URL, or to the app's Lakebase with a token for a password."""
+
+import importlib
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from appkit.core.errors import ConfigError
+from appkit.core.settings import env
+from appkit.core.threads import in_thread
+from appkit.workspace.client import Workspace
+
+CONNECT_SECONDS = 20  # enough for a database that has scaled to zero to wake
+TOKEN_SECONDS = 600  # a token lasts up to an hour
+
+
+@dataclass(frozen=True)
+class PostgresAddress:
+    """What asyncpg needs beside the PG* variables, which it reads by itself."""
+
+    url: str | None = field(default=None, repr=False)
+    password: Callable[[], Awaitable[str]] | None = None
+
+    @staticmethod
+    def lakebase() -> "PostgresAddress | None":
+        """The database that is attached to the app, if there is one."""
+        if not (env("PGHOST") and env("PGDATABASE")):
+            return None
+        if endpoint := env("LAKEBASE_ENDPOINT"):
+            return PostgresAddress(password=_Tokens(endpoint).current)
+        if env("PGPASSWORD") or not env("DATABRICKS_APP_NAME"):
+            return PostgresAddress()
+        raise ConfigError(
+            "A Lakebase database is attached, but LAKEBASE_ENDPOINT is not set. Add it to `env` "
+            "in app.yaml, with `valueFrom` naming the database resource."
+        )
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Keyword arguments for `asyncpg.connect` and `asyncpg.create_pool`."""
+        return {"dsn": self.url, "password": self.password, "timeout": CONNECT_SECONDS}
+
+
+async def load_driver() -> None:
+    """Call it before `import asyncpg`, so that the import is off the event loop."""
+    try:
+        await in_thread(importlib.import_module, "asyncpg")
+    except ImportError:
+        raise ConfigError(
+            'PostgreSQL needs an extra: pip install ".[postgres]" in a clone.'
+        ) from None
+
+
+class _Tokens:
+    def __init__(self, endpoint: str) -> None:
+        self._endpoint = endpoint
+        self._workspace = Workspace()
+        self._token = ""
+        self._good_until = 0.0
+
+    async def current(self) -> str:
+        if time.monotonic() >= self._good_until:
+            path, body = "/api/2.0/postgres/credentials", {"endpoint": self._endpoint}
+            minted = await self._workspace.request("POST", path, json=body, repeatable=True)
+            self._token, self._good_until = minted["token"], time.monotonic() + TOKEN_SECONDS
+        return self._token
