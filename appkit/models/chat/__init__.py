@@ -1,0 +1,1 @@
+"""The chat-completions protocol, as Databricks and OpenAI-compatible servers speak it."""

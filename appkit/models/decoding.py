@@ -1,0 +1,43 @@
+"""Decodes the JSON chunks of one model stream."""
+
+import re
+from typing import Generic, TypeVar
+
+import msgspec
+
+from appkit.core.errors import ModelError
+from appkit.core.text import from_model_json
+
+T = TypeVar("T")
+
+MAX_ARGUMENT_CHARS = 2 << 20  # for all the calls of one reply
+MAX_CALLS = 1000
+
+# A server that counts in UTF-16 can end one chunk's text in the middle of an emoji.
+_FIRST_HALF = re.compile(rb'\\u[dD][89abAB][0-9a-fA-F]{2}(?=")')
+_SECOND_HALF = re.compile(rb'(?<=")(?=\\u[dD][c-fC-F][0-9a-fA-F]{2})')
+
+
+class ChunkDecoder(Generic[T]):
+    def __init__(self, decoder: msgspec.json.Decoder[T]) -> None:
+        self._decoder = decoder
+        self._previous_half = b""
+
+    def decode(self, data: bytes) -> T:
+        try:
+            return self._decoder.decode(data)
+        except (ValueError, RecursionError):
+            pass
+        try:
+            return msgspec.convert(from_model_json(self._rejoined(data)), self._decoder.type)  # type: ignore[no-any-return]
+        except (ValueError, RecursionError) as error:
+            raise ModelError(f"it sent a chunk that cannot be read ({error})") from None
+
+    def _rejoined(self, data: bytes) -> bytes:
+        """Move half a character from the end of one chunk's text to the start of the next's."""
+        half, self._previous_half = self._previous_half, b""
+        data = _SECOND_HALF.sub(lambda _: half, data, count=1)
+        if found := _FIRST_HALF.search(data):
+            self._previous_half = found[0]
+            return data[: found.start()] + data[found.end() :]
+        return data

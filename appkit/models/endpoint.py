@@ -1,0 +1,77 @@
+"""Where a model is served, and what its refusals mean for the developer."""
+
+from typing import Protocol
+
+from yarl import URL
+
+from appkit.core.errors import ModelError, WorkspaceError
+from appkit.models.local import LocalServer
+from appkit.workspace.credentials import Credentials
+from appkit.workspace.http import Refusal
+
+MODEL_SETTINGS = "`model` in the agent, APPKIT_MODEL or DATABRICKS_SERVING_ENDPOINT_NAME"
+
+Address = tuple[URL, dict[str, str]]  # and the headers to send there
+
+
+class Endpoint(Protocol):
+    async def address(self) -> Address: ...
+
+    def advice(self, refusal: Refusal) -> str:
+        """The setting to change, if the refusal points to one."""
+
+
+class DatabricksEndpoint:
+    def __init__(self, path: str, credentials: Credentials) -> None:
+        self.credentials = credentials
+        self._path = path
+
+    async def address(self) -> Address:
+        try:
+            login = await self.credentials.login()
+        except WorkspaceError as error:
+            raise ModelError(str(error)) from None
+        return login.host.with_path(self._path), login.headers
+
+    def advice(self, refusal: Refusal) -> str:
+        if refusal.status == 404:
+            return f"Check the name in {MODEL_SETTINGS}."
+        if refusal.status == 401:
+            return "Check DATABRICKS_TOKEN, or log in again with `databricks auth login`."
+        if refusal.status != 403:
+            return ""
+        if "gateway" in self._path:
+            return f"Grant the app EXECUTE on this model service, or change {MODEL_SETTINGS}."
+        if "gateway" in refusal.message.lower():
+            return (
+                "This workspace enforces Unity Gateway. Name a model service, such as "
+                f"system.ai.claude-sonnet-4-5, in {MODEL_SETTINGS}. The app needs EXECUTE on it."
+            )
+        return f"Grant the app CAN QUERY on this endpoint, or change {MODEL_SETTINGS}."
+
+
+class UrlEndpoint:
+    def __init__(self, url: URL, api_key: str | None) -> None:
+        self._address = url, {"Authorization": f"Bearer {api_key}"} if api_key else {}
+
+    async def address(self) -> Address:
+        return self._address
+
+    def advice(self, refusal: Refusal) -> str:
+        if refusal.status in (401, 403):
+            return "Check OPENAI_API_KEY."
+        return "Check the model's name and OPENAI_BASE_URL." if refusal.status == 404 else ""
+
+
+class LocalEndpoint:
+    def __init__(self, server: LocalServer) -> None:
+        self._server = server
+
+    async def address(self) -> Address:
+        url, key = await self._server.start()
+        # llama.cpp fails the next request on a connection that has streamed.
+        headers = {"Authorization": f"Bearer {key}", "Connection": "close"}
+        return URL(url) / "chat/completions", headers
+
+    def advice(self, refusal: Refusal) -> str:
+        return ""
