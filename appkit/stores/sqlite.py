@@ -1,0 +1,132 @@
+"""Threads in a SQLite file.
+
+One thread of our own holds the connection. It commits whatever has queued up as one transaction,
+so a busy server pays for one commit, and one wake-up of the event loop, for many writes.
+"""
+
+import asyncio
+import sqlite3
+import threading
+from contextlib import suppress
+from pathlib import Path
+from queue import SimpleQueue
+from typing import NamedTuple, Self
+
+from appkit.core.errors import ConfigError, Unavailable
+from appkit.core.threads import in_thread
+from appkit.stores.sql import (
+    CURRENT_VERSION,
+    VERSION_TABLE,
+    Rows,
+    SqlThreadStore,
+    Statement,
+    upgrade,
+)
+
+MAX_QUEUED = 50_000
+MAX_BATCH = 256
+
+
+class SqliteThreadStore(SqlThreadStore):
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self._sqlite = _Sqlite()
+        super().__init__(self._sqlite)
+
+    async def __aenter__(self) -> Self:
+        try:
+            self._sqlite.start(await in_thread(_connect, self.path))
+        except (OSError, sqlite3.Error) as error:
+            raise ConfigError(
+                f"Cannot keep threads in {self.path}: {error}. "
+                "Set APPKIT_DATABASE_URL to sqlite:///PATH or postgresql://..."
+            ) from None
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._sqlite.stop()
+
+
+def _connect(path: Path) -> sqlite3.Connection:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.touch(0o600)
+    connection = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+    try:
+        connection.executescript("PRAGMA journal_mode = WAL; PRAGMA foreign_keys = ON")
+        connection.execute("PRAGMA synchronous = FULL")
+        connection.execute("BEGIN IMMEDIATE")
+        connection.execute(VERSION_TABLE)
+        for sql in upgrade(connection.execute(CURRENT_VERSION).fetchone()[0]):
+            connection.execute(sql)
+        connection.commit()
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+class _Job(NamedTuple):
+    statements: tuple[Statement, ...]
+    result: asyncio.Future[list[Rows]]
+
+
+class _Sqlite:
+    join_steps = "group_concat(messages, ',')"
+
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
+        self._worker: threading.Thread | None = None
+
+    def start(self, connection: sqlite3.Connection) -> None:
+        loop = asyncio.get_running_loop()
+        self._worker = threading.Thread(target=self._work, args=(connection, loop), daemon=True)
+        self._worker.start()
+
+    async def stop(self) -> None:
+        worker, self._worker = self._worker, None
+        if worker:
+            self._jobs.put(None)
+            await in_thread(worker.join)
+
+    async def transact(self, *statements: Statement) -> list[Rows]:
+        if self._worker is None or self._jobs.qsize() >= MAX_QUEUED:
+            raise Unavailable("The thread store is closed or overloaded.")
+        job = _Job(statements, asyncio.get_running_loop().create_future())
+        self._jobs.put(job)
+        return await job.result
+
+    def _work(self, connection: sqlite3.Connection, loop: asyncio.AbstractEventLoop) -> None:
+        running = True
+        while running:
+            taken = [self._jobs.get()]
+            taken += [self._jobs.get() for _ in range(min(self._jobs.qsize(), MAX_BATCH))]
+            running = taken[-1] is not None
+            batch = [job for job in taken if job]
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(_deliver, batch, _commit(connection, batch))
+        connection.close()
+
+
+def _commit(connection: sqlite3.Connection, batch: list[_Job]) -> list[list[Rows] | Exception]:
+    try:
+        with connection:
+            connection.execute("BEGIN IMMEDIATE")
+            return [[_run(connection, *s) for s in job.statements] for job in batch]
+    except Exception as error:
+        if len(batch) <= 1 or isinstance(error, sqlite3.OperationalError):  # disk, or lock
+            return [error] * len(batch)
+    return [_commit(connection, [job])[0] for job in batch]  # so only the guilty job fails
+
+
+def _run(connection: sqlite3.Connection, sql: str, *values: object) -> Rows:
+    return connection.execute(sql.replace("$", "?"), values).fetchall()
+
+
+def _deliver(batch: list[_Job], results: list[list[Rows] | Exception]) -> None:
+    for job, result in zip(batch, results, strict=True):
+        if job.result.cancelled():
+            continue
+        if isinstance(result, Exception):
+            job.result.set_exception(result)
+        else:
+            job.result.set_result(result)
