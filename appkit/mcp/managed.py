@@ -1,0 +1,62 @@
+"""Databricks' own MCP servers, and the ways in which an agent names one."""
+
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import quote
+
+from appkit.core.errors import ConfigError, available
+from appkit.core.hosted import HostedTool, McpServer
+
+_FORMS = {
+    "genie-space": ("genie_space", "id"),
+    "vector_search_index": ("vector_search_index", "name"),
+    "external_mcp_server": ("external_mcp_server", "connection_name"),
+    "custom_mcp_server": ("custom_mcp_server", "app_name", "app_url"),
+}
+
+
+def server_for_tool(key: str, tool: HostedTool) -> McpServer:
+    """The server that does, for an ordinary model, what the Supervisor API did for its own."""
+    if tool.kind == "genie_space":
+        path = _path("genie", tool.id)
+    elif tool.kind == "uc_function":
+        path = _path("functions", *_three_parts(tool.id))
+    elif tool.kind == "uc_connection":
+        path = _path("external", tool.id)
+    else:
+        raise ConfigError(
+            f"tool '{key}': supervisor_tools.{tool.kind} runs only on the Supervisor API, which "
+            "Databricks retired on 2026-09-30, and no managed MCP server replaces it. Reach an "
+            "app with mcp_server(name, url), and a knowledge assistant as a sub-agent whose "
+            "model is its serving endpoint."
+        )
+    return McpServer(key, path, description=tool.description)
+
+
+def server_for_record(record: Mapping[str, Any]) -> McpServer:
+    """From a record such as `{"type": "genie-space", "genie_space": {"id": "..."}}`."""
+    kind = str(record.get("type"))
+    if kind not in _FORMS:
+        raise ConfigError(f"no hosted tool has the type '{kind}'. {available(_FORMS)}")
+    payload, *fields = _FORMS[kind]
+    try:
+        name, *url = (str(record[payload][field]) for field in fields)
+    except (KeyError, TypeError):
+        raise ConfigError(f"a {kind} tool needs '{payload}' with {' and '.join(fields)}") from None
+    if kind == "genie-space":
+        return McpServer(f"genie-{name}", _path("genie", name))
+    if kind == "vector_search_index":
+        parts = _three_parts(name)
+        return McpServer(f"vs-{'-'.join(parts)}", _path("vector-search", *parts))
+    return McpServer(name, url[0] if url else _path("external", name))
+
+
+def _three_parts(name: str) -> list[str]:
+    parts = name.split(".")
+    if len(parts) != 3 or not all(parts):
+        raise ConfigError(f"'{name}' must have three parts: catalog.schema.name")
+    return parts
+
+
+def _path(*segments: str) -> str:
+    return "/api/2.0/mcp/" + "/".join(quote(segment, safe="") for segment in segments)

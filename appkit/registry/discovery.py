@@ -1,0 +1,119 @@
+"""Finds the agents in a project's folders. It blocks, so it runs in a thread."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
+from pathlib import Path, PurePath
+from types import ModuleType
+
+import structlog
+
+from appkit.core.definition import AgentDefinition, AnyTool
+from appkit.core.errors import DefinitionError, Fault
+from appkit.registry import frontmatter, importer, markdown
+from appkit.registry.frontmatter import Document
+from appkit.registry.skills.skill import Skill
+
+log = structlog.get_logger()
+
+AGENTS = PurePath("server/agents")
+OLD_AGENTS = PurePath("config/agents")
+
+_parse = lru_cache(maxsize=2048)(frontmatter.parse)
+
+
+@dataclass
+class Found:
+    definition: AgentDefinition
+    folder: Path
+    document: Document | None = None  # for a markdown agent
+    skills: Sequence[Skill] = ()
+
+
+@dataclass
+class Project:
+    """What the folders held at one moment."""
+
+    agents: dict[str, Found] = field(default_factory=dict)  # markdown ones first, each kind by id
+    skills: Sequence[Skill] = ()  # the shared ones
+    broken: set[str] = field(default_factory=set)
+    faults: list[Fault] = field(default_factory=list)
+
+
+def discover(root: Path, ambient: Mapping[str, AnyTool]) -> Project:
+    project = Project()
+    found: dict[str, Found] = {}
+    with importer.afresh(root):
+        for name, folder in sorted(_folders(root, project.faults).items()):
+            try:
+                if agent := _load(root, folder, ambient):
+                    found[name] = agent
+            except DefinitionError as error:
+                project.broken.add(name)
+                project.faults += error.faults
+    project.agents = dict(sorted(found.items(), key=lambda item: item[1].document is None))
+    return project
+
+
+def _folders(root: Path, faults: list[Fault]) -> dict[str, Path]:
+    folders = {}
+    for path in _visible(root / OLD_AGENTS):
+        if (path / "agent.md").is_file():
+            _warn_once(f"{OLD_AGENTS} is deprecated. Move its folders to {AGENTS}.", root)
+            folders[path.name] = path
+    for path in _visible(root / AGENTS):
+        shown = path.relative_to(root)
+        if path.is_file():
+            if path.suffix == ".md" and path.stem.upper() not in ("README", "AGENTS", "CLAUDE"):
+                advice = f"an agent needs a folder. Move this to {AGENTS / path.stem}/agent.md."
+                faults.append(Fault(advice, shown))
+        elif not ((path / "agent.md").is_file() or (path / "agent.py").is_file()):
+            for near in path.glob("[Aa][Gg][Ee][Nn][Tt]*.*"):
+                log.warning(f"{shown / near.name} is not loaded. Name it agent.md or agent.py.")
+        elif path.name == "skills":
+            faults.append(Fault("this name is kept for shared skills. Rename the folder.", shown))
+        else:
+            folders[path.name] = path
+    return folders
+
+
+def _visible(folder: Path) -> Iterator[Path]:
+    return (path for path in sorted(folder.glob("*")) if not path.name.startswith("."))
+
+
+@cache
+def _warn_once(message: str, root: Path) -> None:
+    log.warning(message)
+
+
+def _load(root: Path, folder: Path, ambient: Mapping[str, AnyTool]) -> Found | None:
+    shown = folder.relative_to(root)
+    definition = None
+    if shown.parent == AGENTS and (folder / "agent.py").is_file():
+        definition = _exported(importer.import_file(root, folder / "agent.py"), shown / "agent.py")
+    if not (folder / "agent.md").is_file():
+        return Found(definition, folder) if definition else None
+    if definition:
+        raise DefinitionError(Fault("both agent.md and agent.py define it. Keep one.", shown))
+    source = shown / "agent.md"
+    document = _parse(frontmatter.read(root / source, source), source)
+    return Found(markdown.definition_of(document, ambient), folder, document)
+
+
+def _exported(module: ModuleType, source: PurePath) -> AgentDefinition | None:
+    agents = {name: a for name, a in vars(module).items() if isinstance(a, AgentDefinition)}
+    if "agent" in agents:
+        return agents["agent"]
+    children = [
+        child
+        for a in agents.values()
+        if isinstance(a.agents, Mapping)
+        for child in a.agents.values()
+    ]
+    tops = {agent: name for name, agent in agents.items() if agent not in children}
+    if len(tops) > 1:
+        problem = f"it has several agents ({', '.join(tops.values())}). Name one of them `agent`."
+        raise DefinitionError(Fault(problem, source))
+    if not tops:
+        log.warning(f"{source} is skipped: it has no `agent = create_agent(...)`.")
+    return next(iter(tops), None)

@@ -1,0 +1,199 @@
+"""Joins definitions to their models, tools, skills and sub-agents, and collects every fault."""
+
+import asyncio
+from collections.abc import Iterator, Mapping
+from contextlib import AsyncExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import PurePath
+
+import structlog
+
+from appkit.core.definition import AgentDefinition, AnyTool, PromptContext
+from appkit.core.errors import ConfigError, DefinitionError, Fault, available, did_you_mean
+from appkit.core.hosted import HostedTool, McpServer
+from appkit.core.tools import Tool, ToolContext, Toolset, tool
+from appkit.mcp.managed import server_for_tool
+from appkit.registry import toolkits
+from appkit.registry.discovery import Project
+from appkit.registry.importer import fault_of
+from appkit.registry.options import Kind, applies
+from appkit.registry.prompt import system_prompt
+from appkit.registry.registry import RegisteredAgent
+from appkit.registry.resolver import Resolver
+from appkit.registry.skills.catalog import Catalog
+
+log = structlog.get_logger()
+
+Lineage = tuple[tuple[str, AgentDefinition], ...]
+
+
+class Linker:
+    """Builds the agents of one registry. They are only good if `faults` stays empty."""
+
+    def __init__(
+        self,
+        resolver: Resolver,
+        project: Project,
+        definitions: Mapping[str, AgentDefinition],
+        resources: AsyncExitStack,
+    ) -> None:
+        self.faults: list[Fault] = []
+        self._resolver = resolver
+        self._options = resolver.options
+        self._project = project
+        self._definitions = definitions
+        self._resources = resources
+        self._found = {found.definition: found for found in project.agents.values()}
+        self._ids = {definition: name for name, definition in definitions.items()}
+        self._linked: dict[tuple[str, AgentDefinition], RegisteredAgent | None] = {}
+        self._wanted: list[tuple[RegisteredAgent, McpServer]] = []
+
+    async def link_all(self) -> dict[str, RegisteredAgent]:
+        agents = {name: await self._link(name, d, ()) for name, d in self._definitions.items()}
+        await asyncio.gather(*(self._connect(*wanted) for wanted in self._wanted))
+        for agent in filter(None, self._linked.values()):
+            with self._blame(agent.definition, "baseSystemPrompt"):
+                agent.equipment()
+        return {name: agent for name, agent in agents.items() if agent}
+
+    async def _link(
+        self, name: str, definition: AgentDefinition, lineage: Lineage
+    ) -> RegisteredAgent | None:
+        if (name, definition) not in self._linked:
+            children = await self._children(definition, (*lineage, (name, definition)))
+            tools: dict[str, AnyTool] = {}
+            with self._blame(definition, "tools"):
+                tools = self._tools(name, definition)
+            agent = None
+            with self._blame(definition, "model", "endpoint"):
+                agent = await self._agent(name, definition, children)
+            if agent:
+                with self._blame(definition, "tools"):
+                    self._equip(agent, tools)
+            self._linked[name, definition] = agent
+        return self._linked[name, definition]
+
+    async def _children(
+        self, parent: AgentDefinition, lineage: Lineage
+    ) -> dict[str, RegisteredAgent]:
+        wanted = (
+            parent.agents if isinstance(parent.agents, Mapping) else {i: i for i in parent.agents}
+        )
+        children = {}
+        for key, child in wanted.items():
+            if child in self._project.broken:  # which has a fault of its own
+                continue
+            with self._blame(parent, "agents", value=key):
+                definition = self._definitions.get(child) if isinstance(child, str) else child
+                if not isinstance(definition, AgentDefinition):
+                    raise ConfigError(f"no agent '{key}'. {available(self._definitions)}")
+                name = child if isinstance(child, str) else self._ids.get(definition, key)
+                if any(definition is ancestor for _, ancestor in lineage):
+                    cycle = " -> ".join([*(n for n, _ in lineage), name])
+                    raise ConfigError(f"an agent cannot delegate to itself: {cycle}")
+                if linked := await self._link(name, definition, lineage):
+                    children[key] = linked
+        return children
+
+    def _tools(self, name: str, definition: AgentDefinition) -> dict[str, AnyTool]:
+        asks_for_none = definition.tools is None and not definition.agents
+        if asks_for_none and applies(self._options.auto_inherit_tools, self._kind(definition)):
+            return toolkits.inherited(name, self._resolver.plugins)
+        return self._resolver.tools_of(definition)
+
+    async def _agent(
+        self, name: str, definition: AgentDefinition, children: dict[str, RegisteredAgent]
+    ) -> RegisteredAgent:
+        catalog = self._catalog(definition)
+        base = definition.base_system_prompt
+        base = self._options.base_system_prompt if base is None else base
+        plugins = toolkits.plugin_names(self._resolver.plugins)
+
+        def write_prompt(tools: Toolset) -> str:
+            context = PromptContext(name, plugins, tools.names)
+            skills = catalog.prompt if tools else ""
+            return system_prompt(base, context, definition.instructions, skills)
+
+        adapter = await self._resolver.adapter_of(name, definition)
+        return RegisteredAgent(name, definition, adapter, children, catalog, write_prompt)
+
+    def _equip(self, agent: RegisteredAgent, tools: dict[str, AnyTool]) -> None:
+        delegates = [_delegate(key, child.definition) for key, child in agent.children.items()]
+        if clash := next((t.name for t in delegates if t.name in tools), None):
+            raise ConfigError(f"'{clash}' names both a tool and a sub-agent")
+        tools = tools | {t.name: t for t in (*delegates, *agent.catalog.tools)}
+        if getattr(agent.adapter, "hosts_tools", False):
+            agent.hosted_tools = [t for t in tools.values() if isinstance(t, HostedTool)]
+            if hidden := [key for key, t in tools.items() if not isinstance(t, HostedTool)]:
+                log.warning("this model takes hosted tools only", agent=agent.id, ignored=hidden)
+            return
+        agent.own_tools = [t for t in tools.values() if isinstance(t, Tool)]
+        servers: dict[str, McpServer] = {}
+        for key, remote in tools.items():
+            server = server_for_tool(key, remote) if isinstance(remote, HostedTool) else remote
+            if isinstance(server, McpServer) and servers.setdefault(server.name, server) != server:
+                raise ConfigError(f"two MCP servers are named '{server.name}'")
+        self._wanted += [(agent, server) for server in servers.values()]
+
+    async def _connect(self, agent: RegisteredAgent, server: McpServer) -> None:
+        with self._blame(agent.definition, "tools"):
+            source = self._resolver.mcp.use(server)
+            agent.sources[server.name] = await self._resources.enter_async_context(source)
+
+    def _catalog(self, definition: AgentDefinition) -> Catalog:
+        found, shared = self._found.get(definition), self._project.skills
+        own = found.skills if found else ()
+        known = {s.name for s in (*own, *shared)} if definition.skills else set()
+        for name in definition.skills:
+            if name not in known:
+                problem = ConfigError(f"no skill '{name}'. {did_you_mean(name, known)}")
+                log.warning(str(self._fault(definition, problem, ("skills",), name)))
+        if not applies(self._options.auto_inherit_skills, self._kind(definition)):
+            wanted = set(definition.skills)
+            shared = [skill for skill in shared if skill.name in wanted] if wanted else ()
+        return Catalog([*own, *shared])
+
+    def _kind(self, definition: AgentDefinition) -> Kind:
+        found = self._found.get(definition)
+        return "file" if found and found.document else "code"
+
+    @contextmanager
+    def _blame(self, definition: AgentDefinition, *keys: str, value: str = "") -> Iterator[None]:
+        """Record a failure as a fault of `definition`, at the first of `keys` that it has."""
+        try:
+            yield
+        except DefinitionError as error:
+            self.faults += error.faults
+        except Exception as error:  # the user's own functions run in here
+            self.faults.append(self._fault(definition, error, keys, value))
+
+    def _fault(
+        self, definition: AgentDefinition, error: Exception, keys: tuple[str, ...], value: str
+    ) -> Fault:
+        file, line = definition.written_at
+        fault = fault_of(error, self._resolver.settings.root, PurePath(file), line)
+        found = self._found.get(definition)
+        if not (found and found.document):
+            return fault
+        key = next((key for key in keys if key in found.document.fields), "")
+        return found.document.fault(fault.message, key, value)
+
+
+def _delegate(key: str, child: AgentDefinition) -> Tool:
+    about = child.description or child.instructions[:120]
+    return replace(
+        _ask, name=f"agent-{key}", description=about, function=partial(_hand_over, key=key)
+    )
+
+
+async def _hand_over(key: str, input: str, ctx: ToolContext) -> str:
+    """Run a sub-agent.
+
+    Args:
+        input: The task, with all that the agent needs to know. It sees nothing else.
+    """
+    return await ctx.delegate(key, input)
+
+
+_ask = replace(tool(partial(_hand_over, key="")), delegates=True)

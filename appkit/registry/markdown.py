@@ -1,0 +1,117 @@
+"""An `agent.md` as an agent definition."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, Literal
+
+import msgspec
+import structlog
+
+from appkit.core.definition import (
+    AgentDefinition,
+    AnyTool,
+    GenerationParams,
+    Positive,
+    check_type,
+)
+from appkit.core.errors import ConfigError, DefinitionError, Fault, available, did_you_mean
+from appkit.registry.frontmatter import Document
+from appkit.registry.toolkits import Plugins
+
+log = structlog.get_logger()
+
+# Each frontmatter key, with its option of create_agent and its type. `model` beats `endpoint`.
+KEYS: dict[str, tuple[str, Any]] = {
+    "endpoint": ("model", str),
+    "model": ("model", str),
+    "description": ("description", str),
+    "tools": ("tools", list[str | dict[str, Any]]),
+    "skills": ("skills", list[str]),
+    "agents": ("agents", list[str]),
+    "default": ("default", bool),
+    "maxSteps": ("max_steps", Positive),
+    "maxTokens": ("max_tokens", Positive),
+    "generationParams": ("generation_params", GenerationParams),
+    "baseSystemPrompt": ("base_system_prompt", str | Literal[False]),
+    "ephemeral": ("ephemeral", bool),
+}
+_LISTS = ("tools", "skills", "agents")
+
+
+class _ToolkitOptions(msgspec.Struct, forbid_unknown_fields=True):
+    only: list[str] | None = None
+    exclude: list[str] = msgspec.field(default_factory=list, name="except")
+    prefix: str | None = None
+    rename: dict[str, str] = {}
+
+
+def definition_of(document: Document, ambient: Mapping[str, AnyTool]) -> AgentDefinition:
+    _warn_of_unknown(document, document.fields, KEYS)
+    options: dict[str, Any] = {}
+    faults = []
+    for key, (option, hint) in KEYS.items():
+        if key not in document.fields:
+            continue
+        value = document.fields[key]
+        value = [] if value is None and key in _LISTS else value
+        try:
+            check_type(key, value, hint)
+            options[option] = msgspec.convert(value, hint)
+        except ConfigError as error:
+            faults.append(document.fault(str(error), key))
+    if faults:
+        raise DefinitionError(*faults)
+    params = document.fields.get("generationParams", {})
+    _warn_of_unknown(document, params, GenerationParams.__annotations__)
+    if "tools" in options:
+        options["tools"] = partial(_tools, document, options["tools"], ambient)
+    return AgentDefinition(instructions=document.body, **options)
+
+
+def _warn_of_unknown(
+    document: Document, given: Mapping[str, Any], known: Mapping[str, Any]
+) -> None:
+    for key in given:
+        if key not in known:
+            advice = did_you_mean(key, known)
+            log.warning(str(document.fault(f"unknown key '{key}' is ignored. {advice}", key)))
+
+
+def _tools(
+    document: Document, entries: list[Any], ambient: Mapping[str, AnyTool], plugins: Plugins
+) -> dict[str, AnyTool]:
+    tools: dict[str, AnyTool] = {}
+    faults: list[Fault] = []
+    for entry in entries:
+        name, options = (
+            next(iter(entry.items()), ("", 0)) if isinstance(entry, dict) else (entry, None)
+        )
+        try:
+            if isinstance(entry, dict) and len(entry) != 1:
+                raise ConfigError("a tools entry has one key. Indent options below their plugin.")
+            tools |= _entry(name, options, ambient, plugins)
+        except ConfigError as error:
+            faults.append(document.fault(str(error), "tools", name))
+    if faults:
+        raise DefinitionError(*faults)
+    return tools
+
+
+def _entry(
+    name: str, options: object, ambient: Mapping[str, AnyTool], plugins: Plugins
+) -> Mapping[str, AnyTool]:
+    if name == "plugin" and isinstance(options, str):  # typed with a space after the colon
+        name, options = f"plugin:{options}", None
+    if name.startswith("plugin:"):
+        options = {"only": options} if isinstance(options, list) else options or {}
+        check_type(
+            f"{name} takes a list, or only, except, prefix, rename", options, _ToolkitOptions
+        )
+        chosen = msgspec.structs.asdict(msgspec.convert(options, _ToolkitOptions))
+        return dict(plugins[name.removeprefix("plugin:").strip()].toolkit(**chosen))
+    if options is not None:
+        raise ConfigError(f"'{name}' takes no options. For a plugin, write plugin:{name}.")
+    if name not in ambient:
+        where = "Agents(tools=...); a plugin's tools are written plugin:NAME"
+        raise ConfigError(f"no tool '{name}' in {where}. {available(ambient)}")
+    return {name: ambient[name]}

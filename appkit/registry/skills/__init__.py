@@ -1,0 +1,1 @@
+"""Skills: instructions that an agent loads when it needs them."""

@@ -1,0 +1,118 @@
+"""The skills that one agent can see, and the two tools with which it reads them."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from appkit.core.caller import Caller
+from appkit.core.errors import DefinitionError, RequestError, ToolError, available
+from appkit.core.tools import Tool, ToolContext, tool
+from appkit.registry import frontmatter
+from appkit.registry.skills.skill import ENTRY, Skill
+
+PART_CHARS = 48_000  # with its notice, under the limit on a tool's result
+_SLASH = re.compile(r"/([A-Za-z0-9][\w.:-]*)(?:\s+|\Z)")
+
+
+class Catalog:
+    def __init__(self, skills: Sequence[Skill] = ()) -> None:
+        uses = Counter(skill.name for skill in skills)
+        self._ambiguous = {name for name, count in uses.items() if count > 1}
+        self._qualified = {f"{skill.scope}:{skill.name}": skill for skill in skills}
+        listed = {q if s.name in self._ambiguous else s.name: s for q, s in self._qualified.items()}
+        self.skills = dict(sorted(listed.items()))
+
+    @property
+    def tools(self) -> list[Tool]:
+        return [self.load_skill, self.read_skill_file] if self.skills else []
+
+    @property
+    def prompt(self) -> str:
+        if not self.skills:
+            return ""
+        lines = "\n".join(f"- **{name}**: {s.description}" for name, s in self.skills.items())
+        advice = (
+            "When a task matches a skill below, call `load_skill` with its name before you act."
+        )
+        return f"## Available skills\n\n{advice}\n\n{lines}"
+
+    def chosen(self, message: str, name: str | None) -> tuple[str, str | None]:
+        """The message, and the skill that its sender forced by `name` or by a `/name` prefix."""
+        if not name and (slash := _SLASH.match(message)) and self._knows(slash[1]):
+            name, message = slash[1], message[slash.end() :] or f"Use the {slash[1]} skill."
+        try:
+            return message, name if name and self._find(name) else None
+        except ToolError as error:
+            raise RequestError(str(error)) from None
+
+    async def forced_prompt(self, name: str, caller: Caller) -> str:
+        note = f"The user chose the skill '{name}' for this turn. It is loaded below; follow it."
+        return f"{note}\n\n{await self._render(name, caller)}"
+
+    @tool(effect="read")
+    async def load_skill(self, skill: str, ctx: ToolContext, offset: int = 0) -> str:
+        """Load a skill's instructions and the list of its bundled files.
+
+        Args:
+            skill: A name from the list of available skills.
+            offset: Where to go on from, if the text came in parts.
+        """
+        return _part(await self._render(skill, ctx.caller), offset)
+
+    @tool(effect="read")
+    async def read_skill_file(
+        self, skill: str, path: str, ctx: ToolContext, offset: int = 0
+    ) -> str:
+        """Read one of a skill's bundled files.
+
+        Args:
+            skill: The skill's name.
+            path: The file's path, as load_skill lists it.
+            offset: Where to go on from, if the text came in parts.
+        """
+        folder = self._find(skill).folder
+        files = await folder.files(ctx.caller)
+        path = path.removeprefix("./")
+        if path not in files:  # which also keeps out `..`, absolute paths and links
+            raise ToolError(f"Skill '{skill}' has no bundled file '{path}'. {available(files)}")
+        data = await folder.read(path, ctx.caller)
+        if b"\0" in data:
+            raise ToolError(f"'{path}' is a binary file ({len(data)} bytes), not UTF-8 text.")
+        return _part(data.decode("utf-8-sig", errors="replace"), offset)
+
+    def _knows(self, name: str) -> bool:
+        return name in self.skills or name in self._qualified or name in self._ambiguous
+
+    def _find(self, name: str) -> Skill:
+        if name in self._ambiguous:
+            choices = ", ".join(q for q, skill in self.skills.items() if skill.name == name)
+            raise ToolError(f"Skill '{name}' is ambiguous; specify one of: {choices}.")
+        if not self._knows(name):
+            raise ToolError(f"Unknown skill '{name}'. {available(self.skills)}")
+        return self.skills.get(name) or self._qualified[name]
+
+    async def _render(self, name: str, caller: Caller) -> str:
+        skill = self._find(name)
+        if skill.folder.per_user:
+            data = await skill.folder.read(ENTRY, caller)
+            try:
+                skill = replace(skill, body=frontmatter.parse(data, skill.source).body)
+            except DefinitionError as error:
+                raise ToolError(str(error)) from None
+        sections = [f"# Skill: {skill.name}", skill.body]
+        if files := await skill.folder.files(caller):
+            listing = "\n".join(f"- {path}" for path in files)
+            sections += ["## Bundled files", f"Read them with `read_skill_file`.\n{listing}"]
+        if skill.allowed_tools:
+            sections.append(f"_Suggested tools for this skill: {', '.join(skill.allowed_tools)}._")
+        return "\n\n".join(sections)
+
+
+def _part(text: str, offset: int) -> str:
+    if not 0 <= offset <= len(text):
+        raise ToolError(f"offset must be between 0 and {len(text)}.")
+    end = offset + PART_CHARS
+    if end >= len(text):
+        return text[offset:]
+    return f"{text[offset:end]}\n\n[{len(text) - end} characters remain. Go on with offset={end}.]"

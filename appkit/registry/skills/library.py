@@ -1,0 +1,100 @@
+"""Finds skills, and parses each again only when its file has changed."""
+
+import asyncio
+from collections.abc import Iterable
+from pathlib import Path, PurePath, PurePosixPath
+
+import structlog
+
+from appkit.core.errors import DefinitionError, Fault, WorkspaceError
+from appkit.core.threads import in_thread
+from appkit.registry import frontmatter
+from appkit.registry.skills.folders import LocalFolder, VolumeFolder
+from appkit.registry.skills.skill import ENTRY, Folder, Scope, Skill, parse_skill
+from appkit.workspace import volumes
+from appkit.workspace.client import Workspace
+
+log = structlog.get_logger()
+
+MAX_VOLUME_SKILLS = 10_000
+PARALLEL_FETCHES = 16
+VOLUME_SECONDS = 60
+
+
+class SkillLibrary:
+    def __init__(self, root: Path, volume: str | None, per_user: bool) -> None:
+        self.in_volume: list[Skill] = []
+        self._root = root
+        self._volume = volume and volumes.volume_path(volume)
+        self._per_user = per_user
+        self._parsed: dict[PurePath, tuple[int, Skill]] = {}  # with the hash of its file
+
+    def scan(self, folder: Path, scope: Scope, faults: list[Fault]) -> list[Skill]:
+        """The skills in `folder`'s subfolders. It blocks."""
+        skills = []
+        for path in sorted(folder.glob(f"[!.]*/{ENTRY}")):
+            source = path.relative_to(self._root) if path.is_relative_to(self._root) else path
+            try:
+                data = frontmatter.read(path, source)
+                skills.append(self._parse(data, source, scope, LocalFolder(path.parent)))
+            except DefinitionError as error:
+                faults += error.faults
+        return _distinct(skills, faults)
+
+    async def fetch_volume(self) -> None:
+        """Trouble here only warns, and a volume out of reach keeps the skills that it had."""
+        if not self._volume:
+            return
+        workspace = Workspace()
+        turns = asyncio.Semaphore(PARALLEL_FETCHES)
+        try:
+            async with asyncio.timeout(VOLUME_SECONDS):
+                entries = await volumes.list_all(workspace, self._volume, MAX_VOLUME_SKILLS)
+                folders = [f"{self._volume}/{e['name']}" for e in entries if e.get("is_directory")]
+                files = await asyncio.gather(*(_fetch(workspace, f, turns) for f in folders))
+        except (WorkspaceError, TimeoutError) as error:
+            log.warning(f"cannot read the skills in {self._volume}: {str(error) or 'timed out'}")
+            return
+        fetched = {folder: data for folder, data in zip(folders, files, strict=True) if data}
+        self.in_volume = await in_thread(self._parse_volume, workspace, fetched)
+
+    def _parse_volume(self, workspace: Workspace, fetched: dict[str, bytes]) -> list[Skill]:
+        skills: list[Skill] = []
+        faults: list[Fault] = []
+        for path, data in sorted(fetched.items()):
+            folder = VolumeFolder(workspace, path, self._per_user)
+            try:
+                skills.append(self._parse(data, PurePosixPath(path, ENTRY), "volume", folder))
+            except DefinitionError as error:
+                faults += error.faults
+        skills = _distinct(skills, faults)
+        for fault in faults:
+            log.warning(f"skipping {fault}")
+        return skills
+
+    def _parse(self, data: bytes, source: PurePath, scope: Scope, folder: Folder) -> Skill:
+        if source not in self._parsed or self._parsed[source][0] != hash(data):
+            self._parsed[source] = hash(data), parse_skill(data, source, scope, folder)
+        return self._parsed[source][1]
+
+
+async def _fetch(workspace: Workspace, folder: str, turns: asyncio.Semaphore) -> bytes | None:
+    try:
+        async with turns:
+            return await volumes.read(
+                workspace, f"{folder}/{ENTRY}", frontmatter.MAX_FILE_BYTES + 1
+            )
+    except WorkspaceError as error:
+        if error.status != 404:  # a folder with no SKILL.md is not a skill
+            log.warning(f"skipping {folder}: {error}")
+        return None
+
+
+def _distinct(skills: Iterable[Skill], faults: list[Fault]) -> list[Skill]:
+    by_name: dict[str, Skill] = {}
+    for skill in skills:
+        if (first := by_name.setdefault(skill.name, skill)) is not skill:
+            faults.append(
+                Fault(f"the name '{skill.name}' is taken by {first.source}", skill.source)
+            )
+    return list(by_name.values())

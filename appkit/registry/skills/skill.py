@@ -1,0 +1,71 @@
+"""One skill, from its `SKILL.md`."""
+
+import re
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Literal, Protocol
+
+import structlog
+
+from appkit.core.caller import Caller
+from appkit.core.errors import DefinitionError
+from appkit.core.text import well_formed
+from appkit.registry import frontmatter
+
+log = structlog.get_logger()
+
+Scope = Literal["agent", "bundle", "volume"]
+
+ENTRY = "SKILL.md"
+MAX_FILES = 2000
+_NAME = re.compile(r"[a-zA-Z0-9][a-zA-Z0-9_.-]*")
+_KEYS = {"name", "description", "license", "metadata", "compatibility", "allowed-tools"}
+_TOOL = re.compile(r"[^\s,(]+(?:\([^)]*\))?")  # as in `Read, Bash(git add:*)`
+
+
+class Folder(Protocol):
+    per_user: bool  # whether what it holds depends on who asks
+
+    async def files(self, caller: Caller) -> list[str]:
+        """The bundled files, as sorted relative paths."""
+
+    async def read(self, path: str, caller: Caller) -> bytes: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Skill:
+    name: str
+    description: str
+    body: str
+    allowed_tools: list[str]
+    scope: Scope
+    source: PurePath
+    folder: Folder
+
+
+def parse_skill(data: bytes, source: PurePath, scope: Scope, folder: Folder) -> Skill:
+    document = frontmatter.parse(data, source)
+    fields = document.fields
+    for key in ("name", "description"):
+        if isinstance(fields.get(key), dict | list | None) or not str(fields[key]).strip():
+            problem = f"a skill needs `{key}`, as text, between --- lines at the top"
+            raise DefinitionError(document.fault(problem, key))
+    # A name such as "PDF Forms" is a title, and could not follow a slash.
+    name = next(filter(_NAME.fullmatch, (str(fields["name"]).strip(), source.parent.name)), None)
+    if name is None:
+        problem = "the name, or else the folder's, may only have letters, digits, _ . and -"
+        raise DefinitionError(document.fault(problem, "name"))
+    if unknown := [key for key in fields if key not in _KEYS]:
+        log.warning(str(document.fault(f"ignoring {', '.join(unknown)}", unknown[0])))
+    allowed = fields.get("allowed-tools")
+    if not isinstance(allowed, list):
+        allowed = _TOOL.findall(allowed) if isinstance(allowed, str) else []
+    return Skill(
+        name,
+        well_formed(" ".join(str(fields["description"]).split())),
+        "" if folder.per_user else document.body,
+        [tool for tool in allowed if isinstance(tool, str)],
+        scope,
+        source,
+        folder,
+    )

@@ -1,0 +1,91 @@
+"""From the ways in which an agent asks for tools, to tools by name."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import structlog
+
+from appkit.core.definition import AnyTool
+from appkit.core.errors import ConfigError, available
+from appkit.core.hosted import HostedTool, McpServer
+from appkit.core.plugin import Plugin
+from appkit.core.tools import Tool
+from appkit.mcp.managed import server_for_record
+
+log = structlog.get_logger()
+
+
+class Plugins:
+    """The argument of `tools=lambda plugins:`. A plugin is an attribute of it, or an item."""
+
+    def __init__(self, plugins: Iterable[Any]) -> None:
+        self._plugins = {p.name: p for p in plugins if not getattr(p, "phase", 0)}
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._plugins:
+            problem = f"no plugin '{name}'. Add it to plugins=[...], or set its variables."
+            raise ConfigError(f"{problem} {available(self._plugins)}")
+        plugin = self._plugins[name]
+        return plugin if hasattr(plugin, "toolkit") else _WithToolkit(plugin)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self[name]
+
+
+class _WithToolkit(Plugin):
+    """Stands in for a third party's plugin that only lists its tools."""
+
+    def __init__(self, plugin: Any) -> None:
+        self.name = plugin.name
+        self._plugin = plugin
+
+    def get_agent_tools(self) -> Iterable[Tool]:
+        return getattr(self._plugin, "get_agent_tools", tuple)()
+
+
+def plugin_names(plugins: Plugins) -> list[str]:
+    return list(plugins._plugins)
+
+
+def inherited(agent: str, plugins: Plugins) -> dict[str, AnyTool]:
+    """The tools whose authors marked them as safe to hand to any agent."""
+    taken: dict[str, AnyTool] = {}
+    skipped = []
+    for plugin in map(plugins.__getitem__, plugin_names(plugins)):
+        for name, tool in plugin.toolkit().items():
+            if tool.auto_inheritable and not tool.mutating and not isinstance(plugin, _WithToolkit):
+                taken[name] = tool
+            else:
+                skipped.append(name)
+    log.info("auto-inherited tools", agent=agent, tools=list(taken))
+    if skipped:
+        log.info("not auto-inherited; name them in tools to use them", agent=agent, tools=skipped)
+    return taken
+
+
+def by_name(tools: object) -> dict[str, AnyTool]:
+    """From a dict, whose keys rename the tools, or from a list."""
+    if isinstance(tools, Mapping):
+        checked = {str(key): _checked(tool) for key, tool in tools.items()}
+        return {k: t.named(k) if isinstance(t, Tool) else t for k, t in checked.items()}
+    if not isinstance(tools, list | tuple):
+        raise ConfigError(f"tools must be a dict or a list, not {type(tools).__name__}")
+    named: dict[str, AnyTool] = {}
+    for tool in map(_checked, tools):
+        name = tool.id if isinstance(tool, HostedTool) else tool.name
+        if named.setdefault(name, tool) != tool:
+            raise ConfigError(f"two tools are named '{name}'. Pass a dict to rename one.")
+    return named
+
+
+def _checked(tool: object) -> AnyTool:
+    if isinstance(tool, Tool | McpServer | HostedTool):
+        return tool
+    if isinstance(tool, Mapping) and "type" in tool:
+        return server_for_record(tool)
+    if isinstance(tool, Mapping):
+        raise ConfigError("a toolkit is a dict of tools. Spread it: tools={**toolkit, ...}.")
+    what = getattr(tool, "__name__", tool if isinstance(tool, str) else type(tool).__name__)
+    raise ConfigError(f"'{what}' is not a tool. Put @tool on a function, and pass that function.")
