@@ -1,0 +1,33 @@
+"""What callers and models are told about an exception."""
+
+import secrets
+from collections.abc import Awaitable
+from typing import TypeVar
+
+import structlog
+
+from appkit.core.errors import AppKitError, StoreError
+from appkit.core.text import well_formed
+
+log = structlog.get_logger()
+
+T = TypeVar("T")
+
+
+def report(error: BaseException, what: str, production: bool, **context: object) -> str:
+    """Log an exception that nobody expected. In production its text, which may be secret, stays."""
+    reference = secrets.token_hex(4)
+    log.error(what, reference=reference, exc_info=error, **context)
+    name = type(error).__name__
+    return f"{name} (log reference {reference})" if production else well_formed(f"{name}: {error}")
+
+
+async def stored(operation: Awaitable[T]) -> T:
+    """Await a call on the thread store, whose own errors are for the log alone."""
+    try:
+        return await operation
+    except AppKitError:
+        raise
+    except Exception as error:
+        log.error("the thread store failed", exc_info=error)
+        raise StoreError from error

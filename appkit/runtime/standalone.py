@@ -1,0 +1,214 @@
+"""Runs an agent with no app and no server: in a script, a job or a notebook."""
+
+import asyncio
+import atexit
+import threading
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, TypedDict, Unpack
+
+import msgspec
+
+from appkit.core import events
+from appkit.core.caller import Caller
+from appkit.core.definition import AgentDefinition
+from appkit.core.errors import AppKitError, ConfigError
+from appkit.core.messages import Message, Reason, Status, ToolCall, Usage
+from appkit.core.plugin import running
+from appkit.core.policy import ApprovalPolicy, Limits, McpPolicy
+from appkit.core.settings import Settings
+from appkit.core.shared import Shared
+from appkit.core.store import RunLedger
+from appkit.core.text import well_formed
+from appkit.core.threads import in_thread
+from appkit.mcp.pool import McpPool
+from appkit.registry.discovery import AGENTS, Found, Project
+from appkit.registry.loader import Loader
+from appkit.registry.options import AgentOptions
+from appkit.registry.registry import RegisteredAgent
+from appkit.registry.resolver import Resolver
+from appkit.runtime.answer import Answer
+from appkit.runtime.stream import Stream
+from appkit.runtime.turn import Services, Turn
+from appkit.stores.memory import MemoryThreadStore
+from appkit.tracing.logs import configure_logs
+
+MCP_LINGER_SECONDS = 30  # so that a loop of calls connects once
+
+Messages = str | Sequence[Mapping[str, Any] | Message]
+
+
+class RunOptions(TypedDict, total=False):
+    plugins: Sequence[Any]
+    limits: Limits
+    mcp: McpPolicy
+
+
+@dataclass(frozen=True)
+class RunResult:
+    text: str
+    tool_calls: list[ToolCall]
+    usage: Usage
+    status: Status  # "completed", or "incomplete" with a reason
+    reason: Reason | None
+
+
+class RunFailed(AppKitError):
+    """The run failed. `result` has what it had done until then."""
+
+    def __init__(self, message: str, result: RunResult) -> None:
+        super().__init__(message)
+        self.result = result
+
+
+async def run_agent(
+    agent: AgentDefinition, messages: Messages, **options: Unpack[RunOptions]
+) -> RunResult:
+    """Run an agent to its end, as the app and with no approval gate. For trusted prompts only."""
+    answer = Answer()
+    async with aclosing(_events(agent, messages, options)) as run:
+        async for event in run:
+            answer.add(event)
+    return _result(answer)
+
+
+async def stream_agent(
+    agent: AgentDefinition, messages: Messages, **options: Unpack[RunOptions]
+) -> AsyncGenerator[events.Event, None]:
+    """`run_agent`, event by event. Closing it early cancels the run."""
+    answer = Answer()
+    async with aclosing(_events(agent, messages, options)) as run:
+        async for event in run:
+            answer.add(event)
+            yield event
+    _result(answer)
+
+
+def run_agent_sync(
+    agent: AgentDefinition, messages: Messages, **options: Unpack[RunOptions]
+) -> RunResult:
+    """`run_agent` for code that cannot await. It also works where a loop is already running."""
+    work = run_agent(agent, messages, **options)
+    future = asyncio.run_coroutine_threadsafe(work, _background_loop())
+    try:
+        return future.result()
+    finally:
+        future.cancel()  # after Ctrl-C
+
+
+def _result(answer: Answer) -> RunResult:
+    outcome = answer.outcome
+    result = RunResult(answer.text, answer.calls, outcome.usage, outcome.status, outcome.reason)
+    if outcome.error:
+        raise RunFailed(outcome.error, result)
+    return result
+
+
+async def _events(
+    definition: AgentDefinition, messages: Messages, options: RunOptions
+) -> AsyncGenerator[events.Event, None]:
+    conversation = _conversation(messages)
+    if unknown := options.keys() - RunOptions.__optional_keys__:
+        raise TypeError(f"run_agent() got an unexpected keyword argument '{unknown.pop()}'")
+    async with _prepared(definition, options) as (agent, services):
+        caller = Caller("local", may_act_as_app=True)
+        stream = Stream(
+            Turn(agent=agent.id, caller=caller, messages=conversation, keep=False), services
+        )
+        life = asyncio.create_task(stream.live(agent))
+        try:
+            await stream.admitted()
+            async for batch in stream.follow():
+                for event in batch:
+                    yield event
+        finally:
+            stream.stop("cancelled")
+            await life
+
+
+def _conversation(messages: Messages) -> list[Message]:
+    given = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+    try:
+        checked = msgspec.convert(given, list[Message])
+    except msgspec.ValidationError as error:
+        raise ConfigError(
+            f"messages must be text, or a list of role and content: {error}"
+        ) from None
+    if not any(message.role == "user" and message.content.strip() for message in checked):
+        raise ConfigError("messages must hold something that the user said")
+    return [msgspec.structs.replace(m, content=well_formed(m.content)) for m in checked]
+
+
+@asynccontextmanager
+async def _prepared(
+    definition: AgentDefinition, options: RunOptions
+) -> AsyncIterator[tuple[RegisteredAgent, Services]]:
+    if not isinstance(definition, AgentDefinition):
+        raise ConfigError("run_agent takes the result of create_agent(...)")
+    # An agent that was written in its folder has its id, its skills and its project from there.
+    folder = Path(definition.written_at[0]).parent
+    at_home = folder.parent.match(str(AGENTS))
+    name = folder.name if at_home else "agent"
+    settings = Settings(root=folder.parents[2]) if at_home else Settings()
+    configure_logs(settings.production)
+    plugins = options.get("plugins", ())
+    async with AsyncExitStack() as stack:
+        for plugin in plugins:
+            if getattr(plugin, "phase", 0):
+                raise ConfigError(
+                    f"The plugin '{plugin.name}' needs an app. Use create_app instead."
+                )
+            await stack.enter_async_context(_plugins.use(plugin))
+        mcp = _mcp_pool(options.get("mcp", McpPolicy()), settings.production)
+        loader = Loader(Resolver(AgentOptions(), settings, plugins, mcp))
+        project = Project({name: Found(definition, folder)} if at_home else {})
+        if wants_skills := _wants_skills(definition):
+            await loader.skills.fetch_volume()
+        if at_home or wants_skills:
+            await in_thread(loader.with_skills, project)
+        registry = await loader.build(project, {name: definition})
+        stack.push_async_callback(registry.release)
+        yield (
+            registry.find(name),
+            Services(
+                ledger=RunLedger(MemoryThreadStore()),
+                limits=options.get("limits", Limits()),
+                approval=ApprovalPolicy(require_for_destructive=False),
+                production=settings.production,
+            ),
+        )
+
+
+def _wants_skills(definition: AgentDefinition) -> bool:
+    children = definition.agents.values() if isinstance(definition.agents, Mapping) else ()
+    inline = (child for child in children if isinstance(child, AgentDefinition))
+    return bool(definition.skills) or any(map(_wants_skills, inline))
+
+
+# Runs that overlap share a plugin's setup, and the last of them shuts it down.
+_plugins: Shared[Any, None] = Shared(lambda plugin: running(plugin, None))
+
+
+@cache
+def _mcp_pool(policy: McpPolicy, production: bool) -> McpPool:
+    return McpPool(policy, production, MCP_LINGER_SECONDS)
+
+
+@cache
+def _background_loop() -> asyncio.AbstractEventLoop:
+    """One loop for all synchronous calls, so that they share connections."""
+    runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+    loop = runner.get_loop()
+    thread = threading.Thread(target=loop.run_forever, daemon=True)
+    thread.start()
+
+    @atexit.register
+    def close() -> None:
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        runner.close()
+
+    return loop

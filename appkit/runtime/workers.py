@@ -1,0 +1,22 @@
+"""Threads for plain `def` tools. A thread cannot be stopped, so each user has only so many."""
+
+import asyncio
+from collections.abc import Callable
+from typing import TypeVar
+from weakref import WeakValueDictionary
+
+from appkit.core.threads import in_thread
+
+T = TypeVar("T")
+
+MAX_THREADS_PER_USER = 32
+
+
+class Workers:
+    def __init__(self) -> None:
+        self._places: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+
+    async def run(self, user_id: str, function: Callable[[], T]) -> T:
+        places = self._places.setdefault(user_id, asyncio.Semaphore(MAX_THREADS_PER_USER))
+        await places.acquire()
+        return await in_thread(function, on_exit=places.release)
