@@ -1,0 +1,81 @@
+"""Host AI agents on Databricks Apps."""
+
+from appkit import agents
+from appkit.app import App, create_app
+from appkit.core import events
+from appkit.core.caller import Caller
+from appkit.core.definition import AgentDefinition, PromptContext, create_agent
+from appkit.core.errors import (
+    AppKitError,
+    ConfigError,
+    ContextTooLong,
+    ModelError,
+    ToolError,
+    WorkspaceError,
+)
+from appkit.core.hosted import mcp_server
+from appkit.core.messages import Message, Thread, ThreadSummary, Usage
+from appkit.core.model import Adapter, Finish, ModelRequest, RequestedCall
+from appkit.core.plugin import Plugin
+from appkit.core.policy import ApprovalPolicy, Limits, McpPolicy
+from appkit.core.store import ThreadStore
+from appkit.core.tools import Tool, ToolContext, tool
+from appkit.models.adapters import DatabricksAdapter, OpenAIAdapter
+from appkit.plugins.agents import Agents
+from appkit.plugins.server import Server
+from appkit.runtime.standalone import (
+    RunFailed,
+    RunResult,
+    run_agent,
+    run_agent_sync,
+    stream_agent,
+)
+from appkit.stores.memory import MemoryThreadStore
+from appkit.stores.sqlite import SqliteThreadStore
+from appkit.web.identity import get_caller
+
+__all__ = [
+    "Adapter",
+    "AgentDefinition",
+    "Agents",
+    "App",
+    "AppKitError",
+    "ApprovalPolicy",
+    "Caller",
+    "ConfigError",
+    "ContextTooLong",
+    "DatabricksAdapter",
+    "Finish",
+    "Limits",
+    "McpPolicy",
+    "MemoryThreadStore",
+    "Message",
+    "ModelError",
+    "ModelRequest",
+    "OpenAIAdapter",
+    "Plugin",
+    "PromptContext",
+    "RequestedCall",
+    "RunFailed",
+    "RunResult",
+    "Server",
+    "SqliteThreadStore",
+    "Thread",
+    "ThreadStore",
+    "ThreadSummary",
+    "Tool",
+    "ToolContext",
+    "ToolError",
+    "Usage",
+    "WorkspaceError",
+    "agents",
+    "create_agent",
+    "create_app",
+    "events",
+    "get_caller",
+    "mcp_server",
+    "run_agent",
+    "run_agent_sync",
+    "stream_agent",
+    "tool",
+]

@@ -1,0 +1,22 @@
+"""The `appkit` command."""
+
+import click
+
+from appkit.cli.check import check
+from appkit.cli.serve import serve
+from appkit.core.errors import AppKitError
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except AppKitError as error:  # its text says all there is to say, so no traceback
+            click.echo(str(error), err=True)
+            ctx.exit(1)
+
+
+@click.group(cls=_Commands, commands=[serve, check])
+@click.version_option(package_name="appkit-agents")
+def main() -> None:
+    """Host AI agents, on Databricks Apps or anywhere else."""

@@ -1,0 +1,65 @@
+"""What the commands have in common."""
+
+import asyncio
+import sys
+from collections.abc import Coroutine
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+from dotenv import load_dotenv
+
+from appkit.core.model import model_name
+from appkit.registry.registry import RegisteredAgent, Registry
+
+T = TypeVar("T")
+
+
+def _enter_project(ctx: click.Context, option: click.Parameter, root: Path) -> Path:
+    load_dotenv(root / ".env", encoding="utf-8-sig")
+    return root
+
+
+# Eager, so that options with an environment variable see the project's .env.
+root_option = click.option(
+    "--root",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+    default=".",
+    is_eager=True,
+    callback=_enter_project,
+    help="The project's folder, which holds server/agents/.",
+)
+model_option = click.option("--model", help="The model of agents that name none (APPKIT_MODEL).")
+
+
+def run(main: Coroutine[Any, Any, T]) -> T:
+    if sys.platform == "win32":
+        return asyncio.run(main)
+    import uvloop
+
+    return uvloop.run(main)
+
+
+def describe(registry: Registry, gate: bool) -> str:
+    """Each agent with its model, tools, skills and sub-agents."""
+    if not registry.agents:
+        return "No agents yet. Add server/agents/<id>/agent.md, or start with `appkit init`."
+    return "\n".join(
+        _describe(agent, name == registry.default, gate) for name, agent in registry.agents.items()
+    )
+
+
+def _describe(agent: RegisteredAgent, is_default: bool, gate: bool) -> str:
+    tools = [
+        f"{tool.name} (needs approval)" if gate and tool.mutating else tool.name
+        for tool in agent.tools
+        if not tool.delegates
+    ]
+    rows = {
+        "model": [model_name(agent.adapter)],
+        "tools": tools + [f"{tool.id} (hosted)" for tool in agent.hosted_tools],
+        "skills": list(agent.catalog.skills),
+        "sub-agents": list(agent.children),
+    }
+    lines = [f"  {label:<11}{', '.join(names)}" for label, names in rows.items() if names]
+    return "\n".join([click.style(agent.id, bold=True) + " (default)" * is_default, *lines])

@@ -1,0 +1,108 @@
+"""`appkit serve`"""
+
+import asyncio
+import gc
+import os
+import signal
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import click
+import structlog
+
+from appkit.app import App
+from appkit.cli.common import describe, model_option, root_option, run
+from appkit.core.errors import ConfigError, ModelError
+from appkit.core.settings import Settings
+from appkit.models.transport import HttpAdapter
+from appkit.plugins.project import load_app
+from appkit.plugins.server import Server
+from appkit.web.identity import ApiKey
+
+log = structlog.get_logger()
+
+EXIT_SECONDS = 14.5  # Databricks Apps kills the process 15 s after SIGTERM
+
+
+@click.command()
+@root_option
+@model_option
+@click.option("--host", help="The address to listen on. [default: 127.0.0.1; all in Apps]")
+@click.option("--port", type=int, help="[default: DATABRICKS_APP_PORT, or 8000]")
+@click.option("--trust-proxy", is_flag=True, help="Take the user from X-Forwarded-User.")
+@click.option(
+    "--reload/--no-reload", default=None, help="Reload on save. [default: in development]"
+)
+def serve(root: Path, reload: bool | None, **flags: object) -> None:
+    """Serve the project's agents and the chat page."""
+    app = load_app(root)
+    app.overrides |= {name: value for name, value in flags.items() if value is not None}
+    app.overrides["reload"] = not Settings().production if reload is None else reload
+    _allow_many_connections()
+    run(_serve(app))
+
+
+async def _serve(app: App) -> None:
+    server = next((plugin for plugin in app.plugins if isinstance(plugin, Server)), None)
+    if server is None:
+        raise ConfigError("The app has no Server() among its plugins.")
+    async with app:
+        stopping = _on_signal()
+        _announce(app, server)
+        warming = asyncio.create_task(_warm_up(app))
+        await stopping.wait()
+        warming.cancel()
+        log.info("stopping; live runs have 12 s to finish (Ctrl-C again to leave now)")
+
+
+def _announce(app: App, server: Server) -> None:
+    if app.agents_api:
+        supervisor = app.agents.supervisor
+        click.echo(
+            describe(supervisor.registry, supervisor.services.approval.require_for_destructive)
+        )
+    if isinstance(server.identity, ApiKey) and server.identity.made_up:
+        click.echo(f"API key (set APPKIT_API_KEY to choose one): {server.identity.key}")
+    click.echo(f"Serving on {app.url}")
+
+
+async def _warm_up(app: App) -> None:
+    """Log in, or start the embedded model, before the first question and not during it."""
+    agents = app.agents.supervisor.registry.agents.values() if app.agents_api else ()
+    for adapter in {
+        m.adapter for a in agents for m in a.family() if isinstance(m.adapter, HttpAdapter)
+    }:
+        try:
+            await adapter.endpoint.address()
+        except ModelError as error:
+            log.warning(f"model '{adapter.name}' is not ready. {error}")
+    gc.freeze()  # what is loaded by now stays, so later collections need not walk it
+
+
+def _on_signal() -> asyncio.Event:
+    loop, stopping = asyncio.get_running_loop(), asyncio.Event()
+
+    def stop(number: int) -> None:
+        if not stopping.is_set():
+            # A tool that ignores its cancellation must not keep the process alive.
+            watchdog = threading.Timer(EXIT_SECONDS, os._exit, [1])
+            watchdog.daemon = True
+            watchdog.start()
+            stopping.set()
+        elif number == signal.SIGINT:
+            os._exit(130)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        with suppress(NotImplementedError):  # Windows, where Ctrl-C cancels the main task
+            loop.add_signal_handler(number, stop, number)
+    return stopping
+
+
+def _allow_many_connections() -> None:
+    """Each stream takes two sockets, and the usual soft limit is 1,024."""
+    with suppress(ImportError, ValueError):
+        import resource
+
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

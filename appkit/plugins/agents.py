@@ -1,0 +1,49 @@
+"""The plugin that hosts agents."""
+
+from contextlib import AsyncExitStack
+
+from appkit.app import App
+from appkit.core.plugin import HOSTING, Plugin
+from appkit.mcp.pool import McpPool
+from appkit.registry.loader import Loader
+from appkit.registry.options import AgentOptions
+from appkit.registry.resolver import Resolver
+from appkit.runtime.api import AgentsApi
+from appkit.runtime.supervisor import Supervisor
+from appkit.runtime.turn import Services
+from appkit.runtime.watcher import reloading
+from appkit.stores.choose import default_store, open_ledger
+from appkit.tracing.tracer import open_tracer
+
+
+class Agents(AgentOptions, Plugin):
+    """Finds the agents in `server/agents/`, and runs them."""
+
+    name = "agents"
+    phase = HOSTING
+
+    def loader(self, app: App) -> Loader:
+        mcp = McpPool(self.mcp, app.settings.production)
+        return Loader(Resolver(self, app.settings, app.plugins, mcp))
+
+    async def setup(self, app: App) -> None:
+        settings = app.settings
+        store = default_store(settings) if self.thread_store is None else self.thread_store
+        async with AsyncExitStack() as stack:
+            services = Services(
+                ledger=await stack.enter_async_context(open_ledger(store)),
+                tracer=await stack.enter_async_context(open_tracer()),
+                limits=self.limits,
+                approval=self.approval,
+                production=settings.production,
+            )
+            supervisor = await stack.enter_async_context(Supervisor(services))
+            app.agents_api = agents = AgentsApi(supervisor, self.loader(app))
+            stack.callback(setattr, app, "agents_api", None)
+            await agents.reload()
+            if settings.reload:
+                await stack.enter_async_context(reloading(agents, settings.root))
+            self._running = stack.pop_all()
+
+    async def shutdown(self) -> None:
+        await self._running.aclose()

@@ -1,0 +1,31 @@
+"""The app of a project folder."""
+
+from pathlib import Path
+
+from appkit.app import App
+from appkit.core.errors import DefinitionError, Fault
+from appkit.core.plugin import Plugin
+from appkit.plugins.agents import Agents
+from appkit.plugins.server import Server
+from appkit.registry.importer import import_file
+
+SERVER_FILE = Path("server/server.py")
+
+
+def load_app(root: Path) -> App:
+    """The `App` in `server/server.py`, or else the default one. It blocks."""
+    root = root.resolve()
+    if not (root / SERVER_FILE).is_file():
+        return App([Server(), Agents(), *_plugins_from_environment()], root=root)
+    module = import_file(root, root / SERVER_FILE)
+    apps = {value for value in vars(module).values() if isinstance(value, App)}
+    if len(apps) != 1:
+        problem = f"it must have one `app = create_app(plugins=[...])`, and has {len(apps)}"
+        raise DefinitionError(Fault(problem, SERVER_FILE))
+    app = apps.pop()
+    app.overrides.setdefault("root", root)
+    return app
+
+
+def _plugins_from_environment() -> list[Plugin]:
+    return []

@@ -1,0 +1,67 @@
+"""The plugin that listens for HTTP."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from aiohttp import web
+from yarl import URL
+
+from appkit.app import App
+from appkit.core.errors import ConfigError
+from appkit.core.plugin import SERVING, Plugin
+from appkit.core.settings import Settings, env
+from appkit.web.application import web_application
+from appkit.web.client_files import client_routes
+from appkit.web.identity import choose_identity
+
+BACKLOG = 4096
+FLUSH_SECONDS = 0.25  # by then every run has ended, and only its last bytes are on their way
+
+
+@dataclass(kw_only=True, eq=False)
+class Server(Plugin):
+    """`--host` and `--port` beat the options here, and those beat the environment."""
+
+    host: str | None = None
+    port: int | None = None
+    static_path: str | Path | None = None  # a client of your own, in place of the chat page
+    routes: Iterable[web.AbstractRouteDef] = ()
+
+    name = "server"
+    phase = SERVING
+
+    async def setup(self, app: App) -> None:
+        settings = app.settings
+        host = settings.host or self.host or ("0.0.0.0" if settings.app_name else "127.0.0.1")
+        port = self._port(settings)
+        self.identity = choose_identity(settings, host)
+        self._supervisor = app.agents_api.supervisor if app.agents_api else None
+        routes = [*self.routes, *await client_routes(settings.root, self.static_path)]
+        self._runner = web.AppRunner(
+            web_application(settings, self.identity, self._supervisor, routes),
+            access_log=None,
+            handler_cancellation=True,  # so that a handler learns at once that its client has left
+            shutdown_timeout=FLUSH_SECONDS,
+        )
+        await self._runner.setup()
+        try:
+            await web.TCPSite(self._runner, host, port, backlog=BACKLOG).start()
+        except (OSError, OverflowError) as error:
+            await self._runner.cleanup()
+            problem = f"Cannot listen on {host}:{port} ({error})."
+            raise ConfigError(f"{problem} Choose another with --host or --port.") from None
+        reachable = "127.0.0.1" if host in ("0.0.0.0", "::") else host
+        app.url = str(URL.build(scheme="http", host=reachable, port=self._runner.addresses[0][1]))
+
+    async def shutdown(self) -> None:
+        if self._supervisor:  # while the port is open, so that approvals and resumes get through
+            await self._supervisor.drain()
+        await self._runner.cleanup()
+
+    def _port(self, settings: Settings) -> int:
+        given = next((port for port in (settings.port, self.port) if port is not None), None)
+        port = str(given) if given is not None else env("DATABRICKS_APP_PORT") or "8000"
+        if not port.isdecimal() or int(port) > 65535:
+            raise ConfigError(f"The port is '{port}'. It must be a number up to 65535.")
+        return int(port)

@@ -1,0 +1,1 @@
+"""HTTP: handlers decode a request, call the runtime and encode its answer."""

@@ -1,0 +1,97 @@
+"""Request bodies, and the limits that they are held to."""
+
+import asyncio
+import re
+from typing import Annotated, Literal, TypeVar
+
+import msgspec
+from aiohttp import web
+from msgspec import Meta, Struct
+
+from appkit.core.arguments import locate
+from appkit.core.errors import InvalidField, RequestError, TooLarge
+from appkit.core.messages import MAX_TITLE_CHARS
+
+T = TypeVar("T")
+
+MAX_BODY_BYTES = 1 << 20
+MAX_MESSAGE_CHARS = 64_000
+BODY_SECONDS = 30
+
+# An id is never anything else, and these characters are safe for every store and log.
+Id = Annotated[str, Meta(max_length=200, pattern=r"^[^\x00-\x1f]*\Z")]
+MlflowRunId = Annotated[str, Meta(max_length=64)]
+
+
+class _Body(Struct, rename="camel"): ...
+
+
+class ChatBody(_Body):
+    message: str
+    thread_id: Id = ""
+    agent: Id = ""
+    skill: Id = ""
+    mlflow_run_id: MlflowRunId = ""
+
+    def __post_init__(self) -> None:
+        check_text("message", self.message)
+
+
+class CancelBody(_Body):
+    stream_id: Id = ""
+
+    def __post_init__(self) -> None:
+        _require("streamId", self.stream_id)
+
+
+class ApproveBody(_Body):
+    decision: Literal["approve", "deny"]
+    stream_id: Id = ""
+    approval_id: Id = ""
+
+    def __post_init__(self) -> None:
+        _require("streamId", self.stream_id)
+        _require("approvalId", self.approval_id)
+
+
+class RenameBody(_Body):
+    title: str
+
+    def __post_init__(self) -> None:
+        check_text("title", self.title, MAX_TITLE_CHARS)
+
+
+def check_text(field: str, text: str, limit: int = MAX_MESSAGE_CHARS) -> None:
+    if not text or text.isspace():
+        raise InvalidField(field, f"{field} must not be empty")
+    if len(text) > limit:
+        raise InvalidField(field, f"{field} exceeds the {limit}-character limit")
+
+
+def _require(field: str, value: str) -> None:
+    if not value:
+        raise InvalidField(field, f"{field} is required")
+
+
+async def read_body(request: web.Request, shape: type[T]) -> T:
+    # Another site's form can post any other type without the browser asking us first.
+    if request.content_type != "application/json":
+        raise web.HTTPUnsupportedMediaType(text="Content-Type must be application/json")
+    try:
+        if (request.content_length or 0) > MAX_BODY_BYTES:
+            raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
+        async with asyncio.timeout(None if request.content.is_eof() else BODY_SECONDS):
+            return msgspec.json.decode(await request.read(), type=shape)
+    except web.HTTPRequestEntityTooLarge:
+        raise TooLarge(f"The request body exceeds the {MAX_BODY_BYTES}-byte limit") from None
+    except TimeoutError:
+        raise web.HTTPRequestTimeout(text="The request body did not arrive in time") from None
+    except msgspec.ValidationError as error:
+        path, problem = locate(error)
+        missing = re.search(r"field `(\w+)`", problem)
+        field = re.split(r"[.\[]", path)[0] or (missing[1] if missing else "body")
+        raise InvalidField(
+            field, problem if path in ("", field) else f"{path}: {problem}"
+        ) from None
+    except (ValueError, RecursionError, web.RequestPayloadError) as error:
+        raise RequestError(f"The request body is not valid JSON in UTF-8: {error}") from None

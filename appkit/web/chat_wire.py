@@ -1,0 +1,90 @@
+"""A run's events as AppKit's chat clients read them."""
+
+from collections.abc import Iterator
+from typing import assert_never
+
+from appkit.core import events
+from appkit.core.events import Event, Origin
+from appkit.core.text import to_json
+from appkit.web.items import ending, item_event, message_item, text_delta
+from appkit.web.sse import Payload
+
+
+class ChatEncoder:
+    def __init__(self, stream_id: str) -> None:
+        self._stream_id = stream_id
+        self._index = -1
+        self._message_id = ""  # of the open message
+        self._said: list[str] = []
+
+    def payloads(self, event: Event) -> Iterator[Payload]:
+        match event:
+            case events.Text(text, None):
+                if not self._said:
+                    self._message_id = self._next_id("msg")
+                    item = message_item(self._message_id, "in_progress")
+                    yield item_event("added", self._index, item)
+                self._said.append(text)
+                yield text_delta(self._message_id, self._index, text)
+            case events.Text(text, origin):
+                yield {"type": "appkit.subagent.delta", "delta": text, **_from(origin)}
+            case events.Thinking(text, origin):
+                yield {"type": "appkit.thinking", "content": text, **_from(origin)}
+            case events.Started():
+                thread = {"threadId": event.thread_id} if event.thread_id else {}
+                yield {"type": "appkit.metadata", "data": {**thread, "streamId": event.stream_id}}
+            case events.ToolCalled(call, origin):
+                fields = {"call_id": call.id, "name": call.name, "arguments": to_json(call.args)}
+                yield from self._tool_item("function_call", "fc", fields | _from(origin))
+            case events.ToolReturned(call_id, output, is_error, origin):
+                result = {"call_id": call_id, "output": output, "is_error": is_error}
+                yield from self._tool_item(
+                    "function_call_output", "fc_output", result | _from(origin)
+                )
+            case events.ApprovalPending():
+                yield {
+                    "type": "appkit.approval_pending",
+                    "approval_id": event.approval_id,
+                    "stream_id": self._stream_id,
+                    "call_id": event.call.id,
+                    "tool_name": event.call.name,
+                    "args": event.call.args,
+                    "annotations": event.annotations,
+                    "expires_at": event.expires_at,
+                }
+            case events.ApprovalResolved(approval_id, decision):
+                kind = "appkit.approval_resolved"
+                yield {"type": kind, "approval_id": approval_id, "decision": decision}
+            case events.Retrying(attempt, wait_ms):
+                yield {"type": "appkit.retrying", "attempt": attempt, "wait_ms": wait_ms}
+            case events.Traced(trace_id):
+                yield {"type": "appkit.metadata", "data": {"mlflowTraceId": trace_id}}
+            case events.Ended(outcome):
+                yield from self._close(
+                    "completed" if outcome.status == "completed" else "incomplete"
+                )
+                if outcome.error:
+                    yield {"type": "error", "error": outcome.error}
+                yield {"type": f"response.{outcome.status}", "response": ending(outcome)}
+            case _:
+                assert_never(event)
+
+    def _next_id(self, kind: str) -> str:
+        self._index += 1
+        return f"{kind}_{self._stream_id[:-6]}{self._index:06x}"
+
+    def _close(self, status: str) -> Iterator[Payload]:
+        if self._said:
+            item = message_item(self._message_id, status, "".join(self._said))
+            self._said.clear()
+            yield item_event("done", self._index, item)
+
+    def _tool_item(self, kind: str, prefix: str, fields: Payload) -> Iterator[Payload]:
+        yield from self._close("completed")
+        item = {"type": kind, "id": self._next_id(prefix), **fields}
+        yield item_event("added", self._index, item)
+        yield item_event("done", self._index, item)
+
+
+def _from(origin: Origin | None) -> Payload:
+    return {"agent": origin.agent, "parent_call_id": origin.parent_call_id} if origin else {}

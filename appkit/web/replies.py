@@ -1,0 +1,68 @@
+"""JSON replies, and the one place where an exception gets its HTTP status."""
+
+from typing import Any
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+
+from appkit.core import errors
+from appkit.core.text import well_formed
+from appkit.runtime.failures import report
+from appkit.web.identity import Identity
+
+_STATUSES: dict[type, int] = {
+    errors.Unauthorized: 401,
+    errors.Forbidden: 403,
+    errors.NotFound: 404,
+    errors.TooLarge: 413,
+    errors.TooManyRuns: 429,
+    errors.RequestError: 400,
+    errors.Unavailable: 503,
+    errors.AppKitError: 500,
+}
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "5"},
+    503: {"Retry-After": "5"},
+}
+# Platforms probe these by any name for the host.
+_PROBES = ("/health", "/ready")
+
+
+def json_reply(body: object, status: int = 200, headers: Any = None) -> web.Response:
+    data = msgspec.json.encode(body)
+    return web.Response(body=data, status=status, headers=headers, content_type="application/json")
+
+
+def guard(identity: Identity, production: bool) -> Middleware:
+    @web.middleware
+    async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            if request.path not in _PROBES:
+                identity.screen(request)
+            return await handler(request)
+        except web.HTTPError as error:
+            if error.content_type != "text/plain":  # a route of the user's has made its own body
+                raise
+            headers = {k: v for k, v in error.headers.items() if not k.startswith("Content-")}
+            return json_reply({"error": error.text}, error.status, headers)
+        except (web.HTTPException, ConnectionError):
+            raise
+        except Exception as error:
+            if request.writer.output_size:  # too late for a status
+                raise
+            return _error_reply(error, production, request.path)
+
+    return middleware
+
+
+def _error_reply(error: Exception, production: bool, path: str) -> web.Response:
+    status = next((_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES), None)
+    body: dict[str, object] = {"error": well_formed(str(error))}
+    if status is None:
+        status, body = 500, {"error": report(error, "a route raised", production, path=path)}
+    elif isinstance(error, errors.InvalidField):
+        body = {"error": "Invalid request", "details": {error.field: [body["error"]]}}
+    # OpenAI's clients repeat a request after a 5xx, and its tools may have run.
+    return json_reply(body, status, _HEADERS.get(status, {"x-should-retry": "false"}))

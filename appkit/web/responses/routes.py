@@ -1,0 +1,118 @@
+"""The Responses routes. Unlike a chat run, a run here ends when its client leaves."""
+
+from contextlib import suppress
+from dataclasses import replace
+from datetime import datetime
+
+import msgspec
+from aiohttp import web
+
+from appkit.core.errors import AppKitError, NotFound, RequestError, ThreadMoved
+from appkit.core.history import answer_text
+from appkit.core.messages import Message, new_id, thread_of
+from appkit.registry.registry import RegisteredAgent
+from appkit.runtime.failures import stored
+from appkit.runtime.turn import Turn
+from appkit.web.bodies import read_body
+from appkit.web.context import path_id, store_of, supervisor_of
+from appkit.web.identity import get_caller
+from appkit.web.replies import json_reply
+from appkit.web.responses.body import ResponsesBody
+from appkit.web.responses.wire import ResponsesEncoder, finished, opening
+from appkit.web.sse import send_events
+
+routes = web.RouteTableDef()
+
+
+@routes.post("/invocations")
+@routes.post("/responses")
+@routes.post("/api/agents/invocations")
+@routes.post("/api/agents/responses")
+async def create(request: web.Request) -> web.StreamResponse:
+    supervisor = supervisor_of(request)
+    body = await read_body(request, ResponsesBody)
+    messages = body.messages()
+    agent = supervisor.registry.agents.get(body.model or "") or supervisor.registry.find(None)
+    if supervisor.services.approval.require_for_destructive:
+        _refuse_gated(agent)
+    turn = Turn(
+        agent=agent.id,
+        caller=get_caller(request),
+        messages=messages,
+        keep=body.store is not False and not agent.definition.ephemeral,
+        instructions=body.instructions or "",
+        max_tokens=body.max_output_tokens,
+        params=body.params,
+        mlflow_run_id=body.mlflow_run_id or None,
+    )
+    if previous := body.previous_response_id:
+        earlier, is_last = await _through(request, previous)
+        if is_last:
+            with suppress(ThreadMoved):
+                in_place = replace(turn, thread_id=thread_of(previous), after=previous)
+                return await _respond(request, body, in_place)
+        branch = [msgspec.structs.replace(message, id=new_id()) for message in earlier]
+        turn = replace(turn, messages=[*branch, *messages])
+    return await _respond(request, body, turn)
+
+
+@routes.get("/responses/{id}")
+@routes.get("/api/agents/responses/{id}")
+async def retrieve(request: web.Request) -> web.Response:
+    messages, _ = await _through(request, path_id(request))
+    outcome = messages[-1].outcome
+    assert outcome
+    asked = max(i for i, message in enumerate(messages) if message.role == "user")
+    created_at = datetime.fromisoformat(messages[asked].created_at).timestamp()
+    response = opening(outcome.id, outcome.agent, created_at, stored=True)
+    return json_reply(finished(response, outcome, answer_text(messages[asked:])))
+
+
+async def _respond(request: web.Request, body: ResponsesBody, turn: Turn) -> web.StreamResponse:
+    stream = supervisor_of(request).submit(turn)
+    echoed = {
+        "instructions": body.instructions,
+        "max_output_tokens": body.max_output_tokens,
+        "previous_response_id": body.previous_response_id,
+        **body.params,
+    }
+    encoder = ResponsesEncoder(stream.response_id, turn.agent, turn.keep, echoed)
+    try:
+        await stream.admitted()
+        if body.stream:
+            return await send_events(request, stream, encoder)
+        async for batch in stream.follow():
+            for event in batch:
+                encoder.answer.add(event)
+    finally:
+        stream.stop("cancelled")
+    if error := encoder.answer.outcome.error:
+        raise AppKitError(error)
+    return json_reply(encoder.response())
+
+
+async def _through(request: web.Request, response_id: str) -> tuple[list[Message], bool]:
+    """A thread's messages up to the end of a response, and whether that is the thread's end."""
+    user_id = get_caller(request).user_id
+    thread = await stored(store_of(request).get(thread_of(response_id), user_id))
+    messages = thread.messages if thread else []
+    for end, message in enumerate(messages, 1):
+        if message.outcome and message.outcome.id == response_id:
+            return messages[:end], end == len(messages)
+    raise NotFound(f"Response {response_id} not found")
+
+
+def _refuse_gated(agent: RegisteredAgent) -> None:
+    gated = [
+        tool.name if member is agent else f"{tool.name} of sub-agent {member.id}"
+        for member in agent.family()
+        for tool in member.tools
+        if tool.mutating
+    ]
+    if gated:
+        raise RequestError(
+            f"Agent '{agent.id}' exposes {len(gated)} approval-gated tool(s) ({', '.join(gated)}); "
+            "/invocations and /responses cannot run HITL. Use POST /chat for HITL-capable agents, "
+            "or disable approval via "
+            "Agents(approval=ApprovalPolicy(require_for_destructive=False))."
+        )

@@ -1,0 +1,90 @@
+"""Sends a run's events to one client, as server-sent events."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Protocol
+
+import msgspec
+from aiohttp import web
+from aiohttp_sse import EventSourceResponse
+
+from appkit.core.errors import TooManyRuns
+from appkit.core.events import Ended, Event
+from appkit.core.store import Run
+
+HEARTBEAT_SECONDS = 10
+STALL_SECONDS = 30.0  # for which a client may take nothing before it is dropped
+WRITE_BYTES = 64 << 10
+MAX_READERS_PER_RUN = 20
+
+Payload = dict[str, Any]
+
+_readers: Counter[str] = Counter()
+
+
+class Encoder(Protocol):
+    def payloads(self, event: Event) -> Iterable[Payload]:
+        """The same events always give the same payloads, which is what makes resuming exact."""
+
+
+async def send_events(
+    request: web.Request, run: Run, encoder: Encoder, after: int = -1
+) -> web.StreamResponse:
+    """Stream the payloads numbered above `after`, until the run or the client is gone."""
+    response = EventSourceResponse(
+        sep="\n",
+        allow_all_methods=True,
+        ping_interval=HEARTBEAT_SECONDS,
+        send_timeout=STALL_SECONDS,
+    )
+    response.headers["Content-Type"] = "text/event-stream; charset=utf-8"
+    response.headers["Cache-Control"] = "no-cache, no-transform"
+    with _reading(run), suppress(ConnectionError):
+        await response.prepare(request)
+        try:
+            await _relay(response, run, encoder, after)
+        except TimeoutError:
+            if request.transport:
+                request.transport.abort()
+        finally:
+            response.stop_streaming()
+    return response
+
+
+async def _relay(response: web.StreamResponse, run: Run, encoder: Encoder, after: int) -> None:
+    number = 0
+    prefix = b"id: %b:" % run.id.encode()
+    async for batch in run.follow():
+        frames = b""
+        for event in batch:
+            for payload in encoder.payloads(event):
+                if number > after:
+                    payload["sequence_number"] = number
+                    name, data = payload["type"].encode(), msgspec.json.encode(payload)
+                    frames += b"%b%d\nevent: %b\ndata: %b\n\n" % (prefix, number, name, data)
+                number += 1
+            if len(frames) >= WRITE_BYTES:
+                await _write(response, frames)
+                frames = b""
+        if frames or isinstance(batch[-1], Ended):
+            await _write(response, frames, last=isinstance(batch[-1], Ended))
+
+
+async def _write(response: web.StreamResponse, frames: bytes, last: bool = False) -> None:
+    async with asyncio.timeout(STALL_SECONDS):
+        await (response.write_eof(frames) if last else response.write(frames))
+
+
+@contextmanager
+def _reading(run: Run) -> Iterator[None]:
+    if _readers[run.id] >= MAX_READERS_PER_RUN:
+        raise TooManyRuns(MAX_READERS_PER_RUN)
+    _readers[run.id] += 1
+    try:
+        yield
+    finally:
+        _readers[run.id] -= 1
+        if not _readers[run.id]:
+            del _readers[run.id]

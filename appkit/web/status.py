@@ -1,0 +1,81 @@
+"""Routes that describe the app: its health, its agents and its metrics."""
+
+import asyncio
+from typing import Any
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from appkit.core.errors import AppKitError, Unavailable
+from appkit.runtime.failures import stored
+from appkit.web.context import SETTINGS, supervisor_of
+from appkit.web.identity import get_caller
+from appkit.web.replies import json_reply
+
+routes = web.RouteTableDef()
+
+READY_SECONDS = 3
+_ENDPOINTS = {
+    "chat": "/api/agents/chat",
+    "cancel": "/api/agents/cancel",
+    "approve": "/api/agents/approve",
+    "threads": "/api/agents/threads",
+    "thread": "/api/agents/threads/:threadId",
+    "deleteThread": "/api/agents/threads/:threadId",
+    "info": "/api/agents/info",
+}
+
+
+async def health(request: web.Request) -> web.Response:
+    return json_reply({"status": "ok"})
+
+
+@routes.get("/ready")
+async def ready(request: web.Request) -> web.Response:
+    supervisor = supervisor_of(request)
+    if supervisor.draining:
+        raise Unavailable("The server is shutting down.")
+    try:
+        await asyncio.wait_for(stored(supervisor.services.ledger.check()), READY_SECONDS)
+    except (AppKitError, TimeoutError):
+        raise Unavailable("The thread store does not answer.") from None
+    return json_reply({"status": "ready"})
+
+
+@routes.get("/api/agents/info")
+async def info(request: web.Request) -> web.Response:
+    return json_reply(_agents(request))
+
+
+@routes.get("/api/agents/config")
+async def config(request: web.Request) -> web.Response:
+    get_caller(request)
+    return json_reply(client_config(request, with_skills=True))
+
+
+@routes.get("/metrics")
+@routes.get("/api/agents/metrics")
+async def metrics(request: web.Request) -> web.Response:
+    get_caller(request)
+    body = supervisor_of(request).metrics.render()
+    return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+
+def client_config(request: web.Request, with_skills: bool) -> dict[str, Any]:
+    """What AppKit's clients expect in `window.__appkit__`."""
+    skills = {
+        name: [{"name": n, "description": s.description} for n, s in agent.catalog.skills.items()]
+        for name, agent in supervisor_of(request).registry.agents.items()
+        if with_skills and agent.catalog.skills
+    }
+    return {
+        "appName": request.app[SETTINGS].app_name or "",
+        "queries": {},
+        "endpoints": {"agents": _ENDPOINTS},
+        "plugins": {"agents": {**_agents(request), "skills": skills}},
+    }
+
+
+def _agents(request: web.Request) -> dict[str, Any]:
+    registry = supervisor_of(request).registry
+    return {"agents": list(registry.agents), "defaultAgent": registry.default}
