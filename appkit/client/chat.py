@@ -1,0 +1,177 @@
+"""One turn of a conversation, read as it happens. A cut connection is resumed unnoticed."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, Self
+
+import aiohttp
+import msgspec
+
+from appkit.client.connection import ApiError, Connection
+from appkit.core.history import STEP_BREAK
+from appkit.core.sse import EventTooLarge, SseParser
+from appkit.workspace import http
+
+Payload = dict[str, Any]
+
+MAX_EVENT_BYTES = 32 << 20  # the closing event of a message repeats all its text
+_ENDINGS = ("response.completed", "response.incomplete", "response.failed")
+
+
+@dataclass
+class ToolUse:
+    name: str
+    args: dict[str, Any]
+    agent: str | None = None  # the sub-agent that made the call
+    output: str | None = None
+    is_error: bool = False
+
+
+class Chat:
+    """Iterate over it for the events. Its attributes sum up those read so far."""
+
+    def __init__(self, connection: Connection, response: aiohttp.ClientResponse) -> None:
+        self.events: list[Payload] = []
+        self.metadata: Payload = {}
+        self.status: str | None = None  # completed, incomplete or failed, once it has ended
+        self.reason: str | None = None
+        self.error: str | None = None
+        self.usage: Payload = {}
+        self._connection = connection
+        self._response: aiohttp.ClientResponse | None = response
+        self._parser = SseParser(MAX_EVENT_BYTES)
+        self._unread: deque[bytes] = deque()
+        self._messages: dict[str, list[str]] = {}
+        self._calls: dict[str, ToolUse] = {}
+
+    @property
+    def messages(self) -> list[str]:
+        return ["".join(parts) for parts in self._messages.values()]
+
+    @property
+    def text(self) -> str:
+        return STEP_BREAK.join(self.messages)
+
+    @property
+    def tool_calls(self) -> list[ToolUse]:
+        return list(self._calls.values())
+
+    @property
+    def thread_id(self) -> str | None:
+        return self.metadata.get("threadId")
+
+    @property
+    def stream_id(self) -> str | None:
+        return self.metadata.get("streamId")
+
+    @property
+    def trace_id(self) -> str | None:
+        return self.metadata.get("mlflowTraceId")
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Payload:
+        """Raises `ApiError` if the stream stops with no ending and cannot be resumed."""
+        if self.status:
+            raise StopAsyncIteration
+        while not self._unread:
+            await self._receive()
+        try:
+            event = msgspec.json.decode(self._unread.popleft(), type=Payload)
+        except ValueError as error:
+            raise ApiError(f"The app sent an event that is not JSON: {error}") from None
+        self._note(event)
+        if self.status and self._response:
+            self._response.release()
+        return event
+
+    async def until(self, kind: str) -> Payload:
+        """Read on to the next event of this type."""
+        async for event in self:
+            if event.get("type") == kind:
+                return event
+        raise ApiError(f"The run ended as {self.status} before {kind}. {self.error or ''}".strip())
+
+    async def finish(self, approve: bool | Callable[[Payload], bool] = False) -> Self:
+        """Read to the end, and answer each further request for approval as `approve` says."""
+        async for event in self:
+            if event.get("type") == "appkit.approval_pending":
+                await self.decide(event, approve(event) if callable(approve) else approve)
+        return self
+
+    async def decide(self, pending: Payload, approve: bool) -> bool:
+        """Answer an `appkit.approval_pending` event. False if it is too late."""
+        body = {"streamId": pending["stream_id"], "approvalId": pending["approval_id"]}
+        body["decision"] = "approve" if approve else "deny"
+        try:
+            await self._connection.request("POST", "approve", json=body)
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            return False
+        return True
+
+    async def cancel(self) -> None:
+        """Stop the run. Its ending is still to be read."""
+        if not self.events:
+            await anext(self)
+        await self._connection.request("POST", "cancel", json={"streamId": self.stream_id})
+
+    def disconnect(self) -> None:
+        """Hang up. The run goes on, and reading further resumes it."""
+        if self._response:
+            self._response.close()
+        self._response = None
+        self._unread.clear()
+
+    async def _receive(self) -> None:
+        response = self._response = self._response or await self._resume()
+        try:
+            chunk = await response.content.readany()
+            self._unread.extend(data for _, data in self._parser.feed(chunk))
+        except http.NETWORK_ERRORS:
+            chunk = b""
+        except EventTooLarge:
+            raise ApiError(f"The app sent an event of over {MAX_EVENT_BYTES >> 20} MiB.") from None
+        if not chunk:
+            self.disconnect()
+
+    async def _resume(self) -> aiohttp.ClientResponse:
+        problem = "The stream stopped with no ending"
+        if not self.stream_id:
+            raise ApiError(f"{problem}.")
+        self._parser = SseParser(MAX_EVENT_BYTES)
+        after = {"after": self.events[-1]["sequence_number"]}
+        attempts = count(1)
+        while True:
+            try:
+                return await self._connection.open("GET", f"streams/{self.stream_id}", params=after)
+            except ApiError as error:
+                if 0 < error.status < 500 or (wait := http.backoff(next(attempts))) is None:
+                    raise ApiError(f"{problem}, and cannot be resumed. {error}") from None
+            await asyncio.sleep(wait)
+
+    def _note(self, event: Payload) -> None:
+        self.events.append(event)
+        kind, item = event.get("type"), event.get("item", {})
+        if kind == "response.output_text.delta":
+            self._messages.setdefault(event["item_id"], []).append(event["delta"])
+        elif kind == "appkit.metadata":
+            self.metadata |= event["data"]
+        elif kind == "error":
+            self.error = event["error"]
+        elif kind in _ENDINGS:
+            response = event.get("response", {})
+            self.status = kind.removeprefix("response.")
+            self.reason = response.get("incomplete_details", {}).get("reason")
+            self.usage = response.get("usage", {})
+        elif item.get("type") == "function_call":
+            args = msgspec.json.decode(item["arguments"])
+            self._calls[item["call_id"]] = ToolUse(item["name"], args, item.get("agent"))
+        elif item.get("type") == "function_call_output":
+            call = self._calls[item["call_id"]]
+            call.output, call.is_error = item["output"], item.get("is_error", False)

@@ -1,0 +1,49 @@
+"""Requests to one app."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+import aiohttp
+from yarl import URL
+
+from appkit.core.errors import AppKitError, ConfigError
+from appkit.workspace import http
+
+Headers = Mapping[str, str] | Callable[[], Awaitable[Mapping[str, str]]]
+
+
+class ApiError(AppKitError):
+    """The app refused a request. `status` is 0 if it could not be reached."""
+
+    def __init__(self, message: str, status: int = 0) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Connection:
+    def __init__(self, url: str, headers: Headers | None = None) -> None:
+        """`headers` may be a coroutine function, for tokens that expire."""
+        self.url = URL(url)
+        if self.url.scheme not in ("http", "https") or not self.url.host:
+            raise ConfigError(f"'{url}' is not a URL. Write it like http://localhost:8000.")
+        self._headers = headers or {}
+
+    async def request(self, method: str, path: str, **options: Any) -> Any:
+        """The JSON reply of a route under /api/agents/."""
+        try:
+            async with await self.open(method, path, **options) as response:
+                return await response.json()
+        except (*http.NETWORK_ERRORS, ValueError) as error:
+            raise ApiError(f"{self.url} did not answer as an appkit app: {error}") from None
+
+    async def open(self, method: str, path: str, **options: Any) -> aiohttp.ClientResponse:
+        headers = await self._headers() if callable(self._headers) else self._headers
+        try:
+            url = self.url / "api/agents" / path
+            response = await http.send(method, url, headers=headers, **options)
+            if response.status == 200:
+                return response
+            refusal = await http.Refusal.read(response)
+        except http.NETWORK_ERRORS as error:
+            raise ApiError(f"Cannot reach {self.url}: {str(error) or 'timed out'}") from None
+        raise ApiError(f"HTTP {refusal.status}: {refusal.message}", refusal.status)
