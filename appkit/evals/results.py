@@ -1,0 +1,69 @@
+"""What an eval run found. The structs encode to the JSON report as they are."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import msgspec
+
+Severity = Literal["gate", "soft"]
+
+
+class Assertion(msgspec.Struct, omit_defaults=True, rename="camel"):
+    label: str
+    severity: Severity
+    passed: bool = msgspec.field(name="pass")
+    score: float | None = None
+    detail: str | None = None
+    is_judge: bool = False
+
+
+class Skip(msgspec.Struct, omit_defaults=True):
+    reason: str | None = None
+
+
+class Call(msgspec.Struct):
+    name: str
+    args: dict[str, Any]
+    output: str | None
+
+
+class Turn(msgspec.Struct):
+    message: str
+    reply: str
+    calls: list[Call]
+    problem: str | None  # why the turn is not a success
+
+
+class EvalResult(msgspec.Struct, kw_only=True, omit_defaults=True, rename="camel"):
+    id: str
+    description: str | None = None
+    assertions: list[Assertion]
+    passed: bool  # true for a skipped eval too
+    skipped: Skip | None = None
+    error: str | None = None  # the eval raised, timed out or could not be loaded
+    infra_failure: bool = False  # a turn failed
+    trace_id: str | None = None  # of the last turn that had one
+    trace_ids: list[str] = []  # of every turn
+    turns: list[Turn] = []  # kept for a failed eval only
+
+
+class Summary(msgspec.Struct, rename="camel"):
+    total: int
+    passed: int
+    failed: int
+    skipped: int
+    all_passed: bool
+    pass_rate: float
+
+    @classmethod
+    def of(cls, results: Sequence[EvalResult]) -> "Summary":
+        scored = [result for result in results if result.skipped is None]
+        passed = sum(result.passed for result in scored)
+        return cls(
+            total=len(results),
+            passed=passed,
+            failed=len(scored) - passed,
+            skipped=len(results) - len(scored),
+            all_passed=passed == len(scored),
+            pass_rate=passed / len(scored) if scored else 1.0,
+        )
