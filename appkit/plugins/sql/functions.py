@@ -1,0 +1,55 @@
+"""Functions of the engines and of common extensions that a SELECT must not call.
+
+They change state, reach outside the database, or run SQL held in a string. A user's own function
+can do the same unseen: only the engine's permissions and a read-only transaction stop that.
+"""
+
+import re
+
+from appkit.plugins.sql.lexer import Dialect, Violation
+
+_POSTGRES = r"""
+    nextval | setval | set_config | pg_notify | pg_nextoid | pg_(try_)?advisory_\w+
+  | pg_(cancel|terminate)_backend | pg_reload_conf | pg_rotate_logfile\w* | pg_promote
+  | pg_log_(backend_memory_contexts|standby_snapshot) | pg_switch_wal | pg_wal_replay_\w+
+  | pg_(start|stop)_backup | pg_backup_(start|stop) | pg_export_snapshot | pg_create_restore_point
+  | pg_(create|copy|drop|sync)_\w*replication_slots? | pg_replication_slot_advance
+  | pg_replication_origin_(advance|create|drop|\w+_setup|\w+_reset)
+  | pg_logical_(emit_message|slot_get_\w+) | pg_stat_\w*reset\w* | pg_(clear|restore)_\w+_stats
+  | pg_import_system_collations | brin_(de)?summarize_\w+ | gin_clean_pending_list
+  | lo_(creat|create|export|from_bytea|import|put|truncate|truncate64|unlink) | lowrite
+  | pg_file_(rename|sync|unlink|write) | pg_read_(binary_)?file\w* | pg_ls_dir
+  | pg_truncate_visibility_map | heap_force_(freeze|kill) | pg_buffercache_evict\w*
+  | pg_prewarm | autoprewarm_\w+ | dblink\w* | http(_(delete|get|head|patch|post|put))?
+  | query_to_xml\w* | ts_stat | ts_rewrite | crosstab\d? | connectby | xpath_table
+"""
+_DATABRICKS = r"http_request | remote_query | java_method | (try_)?reflect"
+
+_CALL = {
+    # PostgreSQL also reads `(argument).function` as a call.
+    "postgres": rf"""(?P<dot>\.\ )? "?\b(?P<name>{_POSTGRES})\b"? (?(dot)|\ \()""",
+    "databricks": rf"""\b(?P<name>{_DATABRICKS}) [`"]?\ \(""",
+}
+
+
+def check_functions(outline: str, dialect: Dialect) -> None:
+    if call := re.search(_CALL[dialect], outline, re.VERBOSE | re.IGNORECASE):
+        raise Violation(
+            f"{call['name'].lower()}() can act beyond reading tables. Write the query without it."
+        )
+    if dialect == "databricks":
+        if re.search(r"""\bUSING ['"]""", outline):
+            raise Violation("USING 'script' runs a program. Use SQL functions instead.")
+        if _calls_a_computed_name(outline.split()):
+            raise Violation("IDENTIFIER() hides which function is called. Write its name directly.")
+
+
+def _calls_a_computed_name(tokens: list[str]) -> bool:
+    """Find `IDENTIFIER(...)(`, whatever the first brackets hold."""
+    openers = []
+    for before, token, after in zip(tokens, tokens[1:], tokens[2:], strict=False):
+        if token == "(":
+            openers.append(before)
+        elif token == ")" and openers and openers.pop() == "IDENTIFIER" and after == "(":
+            return True
+    return False

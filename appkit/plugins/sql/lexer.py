@@ -1,0 +1,105 @@
+"""Reduces SQL to its outline, finding comments and quotes exactly where the engine does.
+
+An outline is the tokens in upper case, one space apart, without comments, and with `'1'` for every
+string. sqlglot's own lexer differs from the engines' in corners where a statement could hide, so
+the rules and sqlglot see only the outline. Text that an engine's versions read differently is
+refused. PostgreSQL is taken to run with its default, `standard_conforming_strings = on`.
+"""
+
+import re
+from typing import Literal
+
+Dialect = Literal["databricks", "postgres"]
+
+
+class Violation(Exception):
+    """The SQL is not provably a read. The message says what to change."""
+
+
+_ESCAPED_STRING = r"'(?:[^'\\]|\\.|'')*+'"
+_OPERATOR = r"(?:(?!--|/\*|://)[-+*/<>=~!@\#%^&|?:])+"
+
+# After scan.l, where every character beyond ASCII is a letter.
+_LETTER = r"A-Za-z_\x80-\U0010ffff"
+# A string that resumes on a later line keeps the escapes of its first part.
+_LINE_GAP = r"(?:[ \t\f\v]|--[^\n\r]*+)*+[\n\r](?:\s|--[^\n\r]*+)*+"
+_POSTGRES = rf"""
+    (?P<blank>   \s+ | --[^\n\r]* )
+  | (?P<comment> /\* )
+  | (?P<string>  [eE]{_ESCAPED_STRING} (?:{_LINE_GAP}{_ESCAPED_STRING})*
+               | (?:[bBnNxX]|[uU]&)? '(?:[^']|'')*+'
+               | (?P<tag>\$(?:[{_LETTER}][{_LETTER}\d]*+)?\$) .*? (?P=tag) )
+  | (?P<quoted>  "(?:[^"]|"")*+" )
+  | (?P<word>    (?![eE]'|[uU]&") [{_LETTER}][{_LETTER}\d$]* )
+  | (?P<number>  (?> \$\d+ | 0[xXoObB][\da-fA-F_]+
+                   | (?:\d[\d_]*\.?|\.\d)[\d_]* (?:[eE][-+]?\d+)? ) (?![{_LETTER}$]) )
+  | (?P<symbol>  {_OPERATOR} | [()\[\],;.] )
+"""
+
+# After Spark's SqlBaseLexer.g4. A hint holds code, so only a plain one may be skipped, and a
+# backslash carries a line comment on to the next line.
+_DATABRICKS = rf"""
+    (?P<blank>   \s+ | --[^\n\r]*+(?<!\\) | /\*\+ (?:[\w\s(),.]|'[\w .]*'|`[\w .-]*`)*+ \*/ )
+  | (?P<comment> /\*(?!\+) )
+  | (?P<string>  [rR]'[^']*' | [rR]"[^"]*" | [xX]?{_ESCAPED_STRING} )
+  | (?P<quoted>  `(?:[^`]|``)*+` | "(?:[^"\\]|\\.|"")*+" )
+  | (?P<number>  (?:[0-9]++\.[0-9]*+|\.[0-9]++) (?!\w) )
+  | (?P<word>    (?![rR]['"]) \w+ )
+  | (?P<symbol>  {_OPERATOR} | [()\[\]{{}},;.] )
+"""
+
+_TOKEN = {
+    "postgres": re.compile(_POSTGRES, re.VERBOSE | re.DOTALL | re.ASCII),
+    "databricks": re.compile(_DATABRICKS, re.VERBOSE | re.DOTALL),
+}
+# Spark replaces ${...} before it reads the text, even inside quotes and comments.
+_REFUSED_ANYWHERE = {"postgres": re.compile(r"\0"), "databricks": re.compile(r"\0|\$\{")}
+_COMMENT_EDGE = re.compile(r"/\*\+?|\*/")
+
+
+def outline(sql: str, dialect: Dialect) -> str:
+    if refused := _REFUSED_ANYWHERE[dialect].search(sql):
+        raise Violation(f"{refused[0]!r} is not allowed, even in quotes or comments. Remove it.")
+    tokens = []
+    position = 0
+    while position < len(sql):
+        token = _TOKEN[dialect].match(sql, position)
+        if token is None:
+            raise _unreadable(sql, position)
+        position = token.end()
+        match token.lastgroup:
+            case "comment":
+                position = _comment_end(sql, token.start(), dialect)
+            case "string":
+                tokens.append("'1'")
+            case "quoted":
+                tokens.append(token[0][0] + _plain(token[0][1:-1]) + token[0][0])
+            case "word":
+                tokens.append(_plain(token[0]))
+            case "number" | "symbol":
+                tokens.append(token[0])
+    return " ".join(tokens)
+
+
+def _plain(name: str) -> str:
+    """A name with unusual characters is no keyword or built-in function, so any name will do."""
+    name = name.upper()
+    return name if re.fullmatch(r"\w+", name, re.ASCII) else "_"
+
+
+def _comment_end(sql: str, start: int, dialect: Dialect) -> int:
+    depth = 0
+    for edge in _COMMENT_EDGE.finditer(sql, start):
+        if edge[0] == "/*+" and dialect == "databricks":  # Unlike a comment, it does not nest.
+            raise _unreadable(sql, edge.start())
+        depth += -1 if edge[0] == "*/" else 1
+        if depth == 0:
+            return edge.end()
+    raise _unreadable(sql, start)
+
+
+def _unreadable(sql: str, position: int) -> Violation:
+    return Violation(
+        f"the text at character {position + 1}, {sql[position : position + 20]!r}, is unclosed or "
+        "ambiguous. Close every quote and comment, and use plain quotes, comments and names."
+    )
