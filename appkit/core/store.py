@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Literal, Protocol, runtime_checkable
 
+from appkit.core.errors import Unavailable
 from appkit.core.events import Ended, Event
 from appkit.core.messages import Message, Thread, ThreadSummary
 
@@ -35,6 +36,14 @@ class ThreadStore(Protocol):
     async def delete(self, thread_id: str, user_id: str) -> bool: ...
 
 
+class Epilogue(list[Event]):
+    """The last batch of a run whose instance died, written in its stead by another.
+
+    The run may have sent more events than it shared, so a reader gets all of these however far
+    it says that it has read.
+    """
+
+
 class Run(Protocol):
     """A run as routes see it, whichever instance holds it."""
 
@@ -62,12 +71,25 @@ class LocalRun(Run, Protocol):
     resumable: bool  # whether other instances need its events
     interrupts: bool  # whether it takes a busy thread over, or gives up with `ThreadMoved`
 
+    def events_from(self, start: int) -> Sequence[Event]:
+        """Its events so far, without the first `start`."""
+
+    def stop(self, why: StopReason) -> None: ...
+
+
+class LeaseLost(Unavailable):
+    def __init__(self) -> None:
+        super().__init__("This instance was out of touch for too long, and has lost the run.")
+
 
 class Lease:
     """A run's hold on its thread and on one of its user's slots."""
 
     def __init__(self, store: ThreadStore) -> None:
         self.store = store  # refuses writes once the lease is lost
+
+    async def confirm(self) -> None:
+        """Called just before a mutating tool starts. Raises unless the run still has its lease."""
 
     async def release(self, ending: Ended | None) -> None:
         """Called once, after the run's last write and before its readers see `ending`."""
@@ -86,7 +108,8 @@ class RunLedger:
     async def claim(self, run: LocalRun, slots: int, on_wait: Callable[[], None]) -> Lease:
         """Take the thread and one of the user's `slots`, or raise `TooManyRuns`.
 
-        If another instance holds the thread: interrupt its run, call `on_wait`, and wait.
+        If a shared run has the thread: interrupt it, call `on_wait`, and wait. Runs get a thread in
+        the order in which they called.
         """
         return Lease(self.store)
 
