@@ -1,15 +1,20 @@
 """How a run reports itself to a tracer. These base classes are tracing switched off."""
 
+from collections.abc import Sequence
 from typing import Literal
 
+from appkit.core.caller import Caller
 from appkit.core.errors import AppKitError
-from appkit.core.messages import Usage
+from appkit.core.messages import Message, Usage
 
 SpanKind = Literal["AGENT", "CHAT_MODEL", "TOOL"]
 
 
 class Span:
-    """Its methods run on the event loop. A model call's input is its `ModelRequest`."""
+    """Its methods run on the event loop. What they are given must not change afterwards.
+
+    A model call's input is its `ModelRequest`.
+    """
 
     trace_id: str | None = None
 
@@ -26,7 +31,12 @@ class Span:
 
 class Tracer:
     def start(
-        self, agent: str, inputs: object, user_id: str, thread_id: str, source_run: str | None
+        self,
+        agent: str,
+        messages: Sequence[Message],
+        caller: Caller,
+        thread_id: str,
+        source_run: str | None,
     ) -> Span:
         """The root span of one turn. `source_run` is the MLflow run that asked for it."""
         return Span()

@@ -1,0 +1,64 @@
+"""A turn's spans as plain values. Recording them is all that tracing does on the event loop."""
+
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from appkit.core.caller import Caller
+from appkit.core.messages import Message, Usage
+from appkit.core.model import ModelRequest
+from appkit.core.spans import Span, SpanKind
+
+MAX_HISTORY_CHARS = 100_000  # of one model call; earlier turns have traces of their own
+
+
+@dataclass(eq=False)
+class RecordedSpan(Span):
+    kind: SpanKind
+    name: str
+    inputs: object
+    children: list["RecordedSpan"] = field(default_factory=list)
+    started_ns: int = field(default_factory=time.time_ns)
+    ended_ns: int | None = None
+    outputs: object = None
+    error: str | None = None
+    usage: Usage | None = None
+
+    def child(self, kind: SpanKind, name: str, inputs: object) -> Span:
+        if isinstance(inputs, ModelRequest):
+            inputs = _with_recent_history(inputs)
+        self.children.append(span := RecordedSpan(kind, name, inputs))
+        return span
+
+    def end(self, outputs: object, error: str | None = None, usage: Usage | None = None) -> None:
+        self.outputs, self.error, self.usage = outputs, error, usage
+        self.ended_ns = time.time_ns()
+
+
+@dataclass(eq=False, kw_only=True)
+class RecordedTurn(RecordedSpan):
+    """The root span. `deliver` takes the finished turn, and gives its trace's id."""
+
+    caller: Caller
+    thread_id: str
+    source_run: str | None
+    deliver: Callable[["RecordedTurn"], str | None]
+    digits: str = field(default_factory=lambda: os.urandom(16).hex())
+
+    def end(self, outputs: object, error: str | None = None, usage: Usage | None = None) -> None:
+        super().end(outputs, error, usage)
+        self.trace_id = self.deliver(self)
+
+
+def _with_recent_history(request: ModelRequest) -> ModelRequest:
+    """So that a turn that waits for export does not keep a whole long thread in memory."""
+    messages, chars = request.messages, 0
+    for index in range(len(messages) - 1, 0, -1):
+        chars += len(messages[index].content)
+        if chars + len(messages[index - 1].content) > MAX_HISTORY_CHARS:
+            note = Message("system", f"[{index} earlier messages are left out of this trace]")
+            return replace(request, messages=[note, *messages[index:]])
+    return request
