@@ -1,0 +1,61 @@
+// The card that asks whether a tool may run. Only the server says when its time is up.
+
+import { request, serverNow } from "./api.js";
+import { byId, h, icon } from "./dom.js";
+import { showProblem } from "./notices.js";
+import { fields, revealed } from "./values.js";
+
+const EFFECTS = {
+  write: "writes data",
+  update: "changes data",
+  destructive: "may not be possible to undo",
+};
+
+/** `call` has the arguments digit for digit, which the event's parsed copy may not. */
+export function approvalCard(event, call) {
+  const effect = EFFECTS[event.annotations.effect];
+  const actions = h(
+    "fieldset.actions",
+    {},
+    h("button.button", { onclick: () => decide("deny") }, "Deny"),
+    h("button.button.primary", { onclick: () => decide("approve") }, "Approve"),
+  );
+
+  async function decide(decision) {
+    actions.disabled = true;
+    try {
+      const ids = { streamId: event.stream_id, approvalId: event.approval_id };
+      await request("POST", "approve", { ...ids, decision });
+      byId("scroller").focus({ preventScroll: true }); // the card is about to go
+    } catch (error) {
+      actions.disabled = false;
+      showProblem(`Your decision was not recorded. ${error.message}`);
+    }
+  }
+
+  return h(
+    "section.approval",
+    { ariaLabel: "Approval needed" },
+    h("div.heading", {}, icon("shield"), h("strong", {}, "Approval needed"), countdown(event)),
+    h(
+      "p",
+      {},
+      `${call.agent ? `The ${call.agent}` : "The"} agent wants to run `,
+      h("code", {}, revealed(call.name)),
+      effect ? `, which ${effect}.` : ".",
+    ),
+    Object.keys(call.args).length > 0 && fields(call.args),
+    actions,
+  );
+}
+
+function countdown(event) {
+  const timer = h("span", { role: "timer" });
+  function tick() {
+    const seconds = Math.max(0, Math.round((event.expires_at - serverNow()) / 1000));
+    timer.textContent = `${Math.floor(seconds / 60)}:${String(seconds % 60).padStart(2, "0")} left`;
+    setTimeout(() => timer.isConnected && tick(), 1000);
+  }
+  tick();
+  return timer;
+}
