@@ -20,7 +20,7 @@ def well_formed(text: str) -> str:
 def to_json(value: object) -> str:
     try:
         return _encoder.encode(value).decode()
-    except (TypeError, UnicodeEncodeError):
+    except (TypeError, UnicodeEncodeError, RecursionError):
         return _encoder.encode(_repaired(value)).decode()
 
 

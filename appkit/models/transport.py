@@ -92,10 +92,13 @@ class HttpAdapter:
                     continue
             attempt = next(attempts)
             wait = http.backoff(attempt, refusal.retry_after)
-            if wait is None or not (refusal.transient or refusal.status == 0):
+            if wait is None or not self.may_repeat(refusal):
                 raise self.failure(refusal)
             yield Retrying(attempt, round(wait * 1000))
             await asyncio.sleep(wait)
+
+    def may_repeat(self, refusal: Refusal) -> bool:
+        return refusal.transient or refusal.status == 0
 
     def failure(self, refusal: Refusal) -> ModelError:
         what = f"answered {refusal.status}" if refusal.status else "could not be reached"

@@ -23,7 +23,7 @@ from appkit.core.model import RequestedCall
 from appkit.core.spans import Span
 from appkit.core.text import result_text, to_json, well_formed
 from appkit.core.tools import Tool, ToolContext, Toolset
-from appkit.runtime.failures import report
+from appkit.runtime.failures import report, stored
 from appkit.runtime.scope import Allowance, Scope
 
 Delegate = Callable[["Call", str, str], Awaitable[str]]
@@ -111,6 +111,7 @@ class Call:
         elif await self._approved(tool):
             async with run.write_lock:  # sub-agents work side by side
                 await run.transcript.save()
+                await stored(run.lease.confirm())
                 await self._execute(tool, arguments)
 
     def _announce(self) -> None:

@@ -39,6 +39,9 @@ class Journal:
                 reader.set_result(None)
         self._readers.clear()
 
+    def since(self, start: int) -> Sequence[Event]:
+        return self._events[start:]
+
     async def follow(self) -> AsyncIterator[Sequence[Event]]:
         cursor = 0
         while True:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from appkit.core.events import Event, Origin
 from appkit.core.messages import Usage
 from appkit.core.spans import Span
+from appkit.core.store import Lease
 from appkit.registry.registry import RegisteredAgent
 from appkit.runtime.approvals import Approvals
 from appkit.runtime.transcript import Transcript
@@ -21,6 +22,7 @@ class RunState:
 
     turn: Turn
     services: Services
+    lease: Lease
     thread_id: str
     emit: Callable[[Event], None]
     approvals: Approvals

@@ -28,7 +28,7 @@ from appkit.core.messages import (
     now,
     response_id,
 )
-from appkit.core.store import Lease, StopReason, ThreadStore
+from appkit.core.store import Lease, LeaseLost, StopReason, ThreadStore
 from appkit.registry.registry import RegisteredAgent
 from appkit.runtime import journal
 from appkit.runtime.approvals import Approvals
@@ -81,6 +81,9 @@ class Stream:
     def follow(self) -> AsyncIterator[Sequence[Event]]:
         return self.journal.follow()
 
+    def events_from(self, start: int) -> Sequence[Event]:
+        return self.journal.since(start)
+
     async def is_live(self) -> bool:
         return not self.settled.is_set()
 
@@ -114,15 +117,10 @@ class Stream:
         lease: Lease | None = None
         ending: Ended | None = None
         try:
-            if previous:
-                previous.stop("interrupted")
-                self._admit()
-                await previous.settled.wait()
-            slots = self._services.limits.max_concurrent_streams_per_user
-            lease = await stored(self._services.ledger.claim(self, slots, self._admit))
+            lease = await self._claim(previous)
             transcript = await self._open(lease.store)
             self._admit()
-            ending = Ended(await self._answer(agent, transcript))
+            ending = Ended(await self._answer(agent, lease, transcript))
         except Exception as error:
             if self._admission.done():
                 ending = Ended(self._outcome(error))
@@ -138,6 +136,19 @@ class Stream:
         if self._owner:
             self._owner.release(self)
         self._state = self._loop_task = None
+
+    async def _claim(self, previous: "Stream | None") -> Lease:
+        """The claim comes before the wait, so that no message on another instance overtakes it."""
+        slots = self._services.limits.max_concurrent_streams_per_user
+        if previous is None:
+            return await stored(self._services.ledger.claim(self, slots, self._admit))
+        previous.stop("interrupted")
+        try:
+            lease = await self._claim(None)
+            self._admit()
+            return lease
+        finally:
+            await previous.settled.wait()
 
     def _admit(self) -> None:
         if not self._admission.done():
@@ -172,15 +183,23 @@ class Stream:
         if not await stored(store.add_messages(self.thread_id, self.user_id, messages)):
             raise ThreadNotFound(self.thread_id)
 
-    async def _answer(self, agent: RegisteredAgent, transcript: Transcript) -> Outcome:
+    async def _answer(
+        self, agent: RegisteredAgent, lease: Lease, transcript: Transcript
+    ) -> Outcome:
         turn, services, start = self._turn, self._services, len(transcript.messages)
         thread_id = self.thread_id if turn.keep else turn.thread_id
         self._emit(Started(self.id, self.response_id, agent.id, thread_id))
         self._state = state = RunState(
-            turn, services, thread_id or self.thread_id, self._emit, self._approvals, transcript
+            turn,
+            services,
+            lease,
+            thread_id or self.thread_id,
+            self._emit,
+            self._approvals,
+            transcript,
         )
         span = services.tracer.start(
-            agent.id, turn.messages, self.user_id, state.thread_id, turn.mlflow_run_id
+            agent.id, turn.messages, turn.caller, state.thread_id, turn.mlflow_run_id
         )
         outcome = self._outcome(
             self._stopped or await self._loop(Scope(state, agent, transcript, span))
@@ -209,7 +228,7 @@ class Stream:
         outcome = partial(Outcome, self.response_id, self.agent_id, usage=usage)
         if cause is None:
             return outcome("completed")
-        if isinstance(cause, ThreadNotFound):  # it was deleted under the run
+        if isinstance(cause, ThreadNotFound | LeaseLost):  # the thread was taken from under the run
             cause = "interrupted"
         if isinstance(cause, str):
             return outcome("incomplete", reason=cause)

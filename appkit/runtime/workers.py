@@ -1,4 +1,4 @@
-"""Threads for plain `def` tools. A thread cannot be stopped, so each user has only so many."""
+"""Threads for blocking work, such as `def` tools. A thread cannot be stopped, so each user has only so many."""
 
 import asyncio
 from collections.abc import Callable
@@ -13,10 +13,11 @@ MAX_THREADS_PER_USER = 32
 
 
 class Workers:
-    def __init__(self) -> None:
+    def __init__(self, per_user: int = MAX_THREADS_PER_USER) -> None:
+        self._per_user = per_user
         self._places: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
 
     async def run(self, user_id: str, function: Callable[[], T]) -> T:
-        places = self._places.setdefault(user_id, asyncio.Semaphore(MAX_THREADS_PER_USER))
+        places = self._places.setdefault(user_id, asyncio.Semaphore(self._per_user))
         await places.acquire()
         return await in_thread(function, on_exit=places.release)

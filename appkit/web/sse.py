@@ -12,7 +12,7 @@ from aiohttp_sse import EventSourceResponse
 
 from appkit.core.errors import TooManyRuns
 from appkit.core.events import Ended, Event
-from appkit.core.store import Run
+from appkit.core.store import Epilogue, Run
 
 HEARTBEAT_SECONDS = 10
 STALL_SECONDS = 30.0  # for which a client may take nothing before it is dropped
@@ -57,6 +57,8 @@ async def _relay(response: web.StreamResponse, run: Run, encoder: Encoder, after
     number = 0
     prefix = b"id: %b:" % run.id.encode()
     async for batch in run.follow():
+        if isinstance(batch, Epilogue):  # the client may have read more than the journal kept
+            number = max(number, after + 1)
         frames = b""
         for event in batch:
             for payload in encoder.payloads(event):

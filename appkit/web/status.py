@@ -8,7 +8,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from appkit.core.errors import AppKitError, Unavailable
 from appkit.runtime.failures import stored
-from appkit.web.context import SETTINGS, supervisor_of
+from appkit.web.context import SETTINGS, SUPERVISOR, supervisor_of
 from appkit.web.identity import get_caller
 from appkit.web.replies import json_reply
 
@@ -63,14 +63,16 @@ async def metrics(request: web.Request) -> web.Response:
 
 def client_config(request: web.Request, with_skills: bool) -> dict[str, Any]:
     """What AppKit's clients expect in `window.__appkit__`."""
+    config = {"appName": request.app[SETTINGS].app_name or "", "queries": {}}
+    if SUPERVISOR not in request.app:
+        return {**config, "endpoints": {}, "plugins": {}}
     skills = {
         name: [{"name": n, "description": s.description} for n, s in agent.catalog.skills.items()]
         for name, agent in supervisor_of(request).registry.agents.items()
         if with_skills and agent.catalog.skills
     }
     return {
-        "appName": request.app[SETTINGS].app_name or "",
-        "queries": {},
+        **config,
         "endpoints": {"agents": _ENDPOINTS},
         "plugins": {"agents": {**_agents(request), "skills": skills}},
     }

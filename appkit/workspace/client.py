@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from databricks.sdk import WorkspaceClient
 
 MAX_REPLY_BYTES = 32 << 20
+IN_DOUBT = " (It may have taken effect all the same. Check before you repeat it.)"
 
 
 class Workspace:
@@ -73,10 +74,13 @@ class Workspace:
         `path` is not yet percent-encoded. `scope` is the user scope that a 403 should name. A
         call that may have arrived is sent again only if it is a GET, a HEAD or `repeatable`.
         """
+        if not path.startswith("/") or ".." in path.split("/"):
+            raise WorkspaceError(f"'{path}' is not an API path such as /api/2.0/..., with no '..'.")
+        method = method.upper()
         repeatable = repeatable or method in ("GET", "HEAD")
         for attempt in count(1):
             login = await self.login()
-            url = login.host.with_path(path).with_query(params)
+            url = login.host.with_path(path).with_query(_query(params or {}))
             sent = {**login.headers, **(headers or {})}
             try:
                 response = await http.send(method, url, json=json, data=data, headers=sent)
@@ -91,7 +95,8 @@ class Workspace:
             if wait is None:
                 break
             await asyncio.sleep(wait)
-        raise WorkspaceError(self._explain(refusal, scope), refusal.status, refusal.code)
+        doubt = "" if again or not (refusal.transient or refusal.status == 0) else IN_DOUBT
+        raise WorkspaceError(self.explain(refusal, scope) + doubt, refusal.status, refusal.code)
 
     def _user_token(self) -> str | None:
         if self.caller is None:
@@ -103,7 +108,7 @@ class Workspace:
             )
         return self.caller.token
 
-    def _explain(self, refusal: http.Refusal, scope: str | None) -> str:
+    def explain(self, refusal: http.Refusal, scope: str | None) -> str:
         if not refusal.status:
             return f"Could not reach Databricks: {refusal.message}"
         text = f"Databricks answered {refusal.status} {refusal.code}".strip()
@@ -117,3 +122,9 @@ class Workspace:
         if refusal.status == 403:
             return f"{text} (The app's own identity needs permission on this resource.)"
         return text
+
+
+def _query(params: Mapping[str, Any]) -> dict[str, Any]:
+    """As the API reads it: booleans in lower case, and None left out."""
+    given = {name: value for name, value in params.items() if value is not None}
+    return {name: str(v).lower() if isinstance(v, bool) else v for name, v in given.items()}
