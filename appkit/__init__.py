@@ -1,6 +1,6 @@
 """Host AI agents on Databricks Apps."""
 
-from appkit import agents
+from appkit import agents, supervisor_tools
 from appkit.app import App, create_app
 from appkit.core import events
 from appkit.core.caller import Caller
@@ -22,6 +22,10 @@ from appkit.core.store import ThreadStore
 from appkit.core.tools import Tool, ToolContext, tool
 from appkit.models.adapters import DatabricksAdapter, OpenAIAdapter
 from appkit.plugins.agents import Agents
+from appkit.plugins.analytics import Analytics
+from appkit.plugins.files import Files
+from appkit.plugins.genie import Genie
+from appkit.plugins.lakebase import Lakebase
 from appkit.plugins.server import Server
 from appkit.runtime.standalone import (
     RunFailed,
@@ -31,6 +35,7 @@ from appkit.runtime.standalone import (
     stream_agent,
 )
 from appkit.stores.memory import MemoryThreadStore
+from appkit.stores.postgres import PostgresThreadStore
 from appkit.stores.sqlite import SqliteThreadStore
 from appkit.web.identity import get_caller
 
@@ -38,6 +43,7 @@ __all__ = [
     "Adapter",
     "AgentDefinition",
     "Agents",
+    "Analytics",
     "App",
     "AppKitError",
     "ApprovalPolicy",
@@ -45,7 +51,10 @@ __all__ = [
     "ConfigError",
     "ContextTooLong",
     "DatabricksAdapter",
+    "Files",
     "Finish",
+    "Genie",
+    "Lakebase",
     "Limits",
     "McpPolicy",
     "MemoryThreadStore",
@@ -54,6 +63,7 @@ __all__ = [
     "ModelRequest",
     "OpenAIAdapter",
     "Plugin",
+    "PostgresThreadStore",
     "PromptContext",
     "RequestedCall",
     "RunFailed",
@@ -77,5 +87,6 @@ __all__ = [
     "run_agent",
     "run_agent_sync",
     "stream_agent",
+    "supervisor_tools",
     "tool",
 ]
