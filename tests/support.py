@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from appkit import tool
 from appkit.client import Client
 
 REPOSITORY = Path(__file__).parent.parent
@@ -100,3 +101,24 @@ async def server_process(root, *args, env=None):
     finally:
         await server.kill()
         await reader
+
+
+class Writes:
+    """A destructive tool, `close(ticket)`, that a test can watch and hold."""
+
+    def __init__(self):
+        self.started, self.finished = [], []
+        self.running = asyncio.Event()
+        self._free = asyncio.Event()
+        self.hold, self.release = self._free.clear, self._free.set
+        self.release()
+
+        @tool(effect="destructive")
+        async def close(ticket: int) -> str:
+            self.started.append(ticket)
+            self.running.set()
+            await self._free.wait()
+            self.finished.append(ticket)
+            return f"closed {ticket}"
+
+        self.tool = close

@@ -1,0 +1,189 @@
+"""A model that refuses, stalls, breaks off or runs out of room."""
+
+import asyncio
+
+import pytest
+from aiohttp import web
+
+from appkit import create_agent, tool
+from appkit.core import history
+from appkit.models import transport
+from appkit.workspace import http as outbound
+from tests.standin.models import CLAUDE, CUT, DONE, calls, delta, fragment, says, text_of
+from tests.standin.workspace import refuse
+from tests.support import kinds
+
+
+@tool
+async def fetch(chars: int) -> str:
+    return "x" * chars
+
+
+@pytest.fixture
+async def client(workspace, serve):
+    return await serve(create_agent(instructions="Hi.", model=CLAUDE, tools=[fetch]))
+
+
+@pytest.fixture
+def no_waiting(monkeypatch):
+    monkeypatch.setattr(outbound.random, "uniform", lambda low, high: 0)
+
+
+def retries(chat):
+    return [(e["attempt"], e["wait_ms"]) for e in chat.events if e["type"] == "appkit.retrying"]
+
+
+async def stored(client, chat):
+    return [(m["role"], m["content"]) for m in (await client.thread(chat.thread_id))["messages"]]
+
+
+async def test_retries_honour_the_servers_hint(client, models):
+    in_body = {"error": {"type": "rate_limit_exceeded", "code": 429, "retry_after": 0.05}}
+    models.will(
+        web.json_response(in_body, status=429),
+        refuse(503, "TEMPORARILY_UNAVAILABLE", "Busy", {"Retry-After": "0.1"}),
+        says("Hi"),
+    )
+
+    chat = await client.ask("Go")
+
+    [(first, short), (second, long)] = retries(chat)
+    assert (first, second, chat.text) == (1, 2, "Hi")
+    assert 50 <= short <= 60 and 100 <= long <= 120
+
+
+async def test_a_connection_cut_before_any_output_is_retried(client, models, no_waiting):
+    models.will([CUT], [fragment(0, '{"chars"', "fetch", "a"), CUT], says("Hi"))
+
+    chat = await client.ask("Go")
+
+    assert (len(retries(chat)), chat.text, chat.tool_calls) == (2, "Hi", [])
+
+
+async def test_retries_are_bounded(client, models, no_waiting):
+    models.otherwise = lambda body: web.Response(status=502, text="<html>Bad gateway</html>")
+
+    chat = await client.ask("Go")
+
+    assert (len(models.bodies), kinds(chat)[-2:]) == (4, ["error", "response.failed"])
+    assert "answered 502" in chat.error
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [(400, "BAD_REQUEST", "No."), (429, "REQUEST_LIMIT_EXCEEDED", "No.", {"Retry-After": "3600"})],
+)
+async def test_what_waiting_cannot_mend_is_not_retried(client, models, refusal):
+    models.will(refuse(*refusal))
+
+    chat = await client.ask("Go")
+
+    assert (chat.status, retries(chat)) == ("failed", [])
+
+
+@pytest.mark.parametrize(
+    ("ending", "cause"),
+    [
+        ([CUT], "broke off"),
+        ([], "ended before its answer"),
+        ([DONE], "ended before its answer"),
+        ([{"error": {"message": "Overloaded"}}], "Overloaded"),
+        ([{"error_code": "INTERNAL_ERROR", "message": "Oops"}, asyncio.Event()], "Oops"),
+        ([b"data: {nonsense\n\n"], "cannot be read"),
+        ([b"data: " + b"x" * (9 << 20)], "over 8 MiB"),
+        ([fragment(0, "x" * (1 << 20), "fetch", "a")] * 3, "2097152 characters"),
+    ],
+)
+async def test_a_broken_stream_fails_the_run_and_keeps_its_text(client, models, ending, cause):
+    models.will([*(delta(content=c) for c in "So far so good"), *ending], says("Back."))
+
+    chat = await client.ask("Go")
+
+    assert (chat.status, chat.text) == ("failed", "So far so good")
+    assert cause in chat.error
+    assert await stored(client, chat) == [("user", "Go"), ("assistant", "So far so good")]
+    assert (await client.ask("Again", thread_id=chat.thread_id)).text == "Back."
+
+
+async def test_an_endless_answer_is_cut(client, models):
+    models.will([delta(content="x" * (1 << 20))] * 5)
+
+    assert "over 4194304 characters" in (await client.ask("Go")).error
+
+
+async def test_a_silent_model_times_out(client, models, monkeypatch):
+    monkeypatch.setattr(transport, "IDLE_SECONDS", 0.3)
+    models.will([delta(content="Hm"), asyncio.Event()])
+
+    chat = await client.ask("Go")
+
+    assert (chat.text, chat.error) == ("Hm", "The model sent nothing for 0.3 s.")
+
+
+async def test_a_finished_answer_does_not_wait_for_its_connection(client, models):
+    models.will([*says("Hi"), asyncio.Event()], [*says("Hi"), CUT])
+
+    assert [(await client.ask("Go")).status for _ in range(2)] == ["completed"] * 2
+
+
+async def test_cancel_closes_the_connection_to_the_model(client, models):
+    models.will([delta(content="Once"), asyncio.Event()])
+    chat = await client.chat("Go")
+    await chat.until("response.output_text.delta")
+
+    await chat.cancel()
+
+    await models.hung_up.wait()
+    assert (await chat.finish()).reason == "cancelled"
+    assert await stored(client, chat) == [("user", "Go"), ("assistant", "Once")]
+
+
+@pytest.mark.parametrize(
+    ("finish", "reason"), [("length", "max_output_tokens"), ("content_filter", "content_filter")]
+)
+async def test_a_cut_off_answer_is_not_called_complete(client, models, finish, reason):
+    models.will(says("Once upon", finish=finish))
+
+    chat = await client.ask("Go")
+
+    assert (chat.status, chat.reason, chat.text) == ("incomplete", reason, "Once upon")
+
+
+async def test_a_call_that_was_cut_off_is_explained_and_not_run(client, models):
+    models.will(calls(("fetch", '{"chars":1'), finish="length"), says("Sorry."))
+
+    chat = await client.ask("Go")
+
+    made, result = models.bodies[1]["messages"][-2:]
+    assert made["tool_calls"][0]["function"]["arguments"] == "{}"
+    assert "token limit" in result["content"] and chat.status == "completed"
+
+
+async def test_a_thread_that_outgrows_the_window_keeps_working(client, models):
+    models.window = 20_000
+    thread_id = None
+    for turn in range(50):
+        models.will(calls(("fetch", {"chars": 1_000_000 if turn == 3 else 900})), says("y" * 600))
+        chat = await client.ask(f"Turn {turn}", thread_id=thread_id)
+        thread_id = chat.thread_id
+        assert chat.status == "completed", chat.error
+
+    assert {r.split(":")[0] for r in models.rejections} == {"prompt is too long"}
+    assert len(models.rejections) < 15  # the window is learnt, not found again in each step
+    assert text_of(models.bodies[7]["messages"][-1]).endswith(history.CUT)
+    sent = [text_of(message) for message in models.bodies[-1]["messages"]]
+    assert sent[1].startswith(history.DROPPED) and history.ELIDED in sent
+    assert sent[-3:] == ["Turn 49", "", "x" * 900]
+    whole = await stored(client, chat)
+    assert len(whole) == 200 and whole[2] == ("tool", "x" * 900)
+    assert whole[14][1].endswith("[Result truncated: 1000000 chars exceeds 50000 limit]")
+
+
+async def test_a_message_that_can_never_fit_fails_and_spoils_nothing(client, models):
+    models.window = 20_000
+    models.will(says("Fine."))
+
+    chat = await client.ask("x" * 30_000)
+
+    assert "prompt is too long" in chat.error
+    assert (await client.ask("Shorter", thread_id=chat.thread_id)).text == "Fine."

@@ -1,0 +1,175 @@
+"""The real command: starting, stopping, and being killed."""
+
+import asyncio
+import json
+import subprocess
+import sys
+
+import pytest
+
+import appkit
+from appkit.client import ApiError
+from appkit.core.history import OUTCOME_UNKNOWN
+from tests.standin.models import CLAUDE, DONE, calls, delta, fragment, says
+from tests.support import REPOSITORY, cli, outputs, server_process, write
+
+AGENT = """
+    import pathlib, sys, threading
+    from appkit import create_agent, tool
+
+    @tool(effect="write")
+    def pay(hang: bool) -> str:
+        with pathlib.Path("payments").open("a") as ledger:
+            ledger.write("1")
+        print("paying", file=sys.stderr, flush=True)
+        return "paid" if not hang or threading.Event().wait() else ""
+
+    agent = create_agent(instructions="Hi.", tools=[pay])
+    """
+PENDING = "appkit.approval_pending"
+
+
+@pytest.fixture
+def project(workspace, tmp_path, monkeypatch):
+    monkeypatch.setenv("DATABRICKS_SERVING_ENDPOINT_NAME", CLAUDE)
+    return write(tmp_path, {"server/agents/a/agent.py": AGENT})
+
+
+async def test_an_answer_that_was_sent_survives_a_kill_with_its_signatures(project, models):
+    signed = fragment(0, '{"hang":false}', "pay", "a", thoughtSignature="G1")
+    models.will([signed, delta("tool_calls"), DONE], says("Paid."), says("Yes."))
+    gemini = "--model", "databricks-gemini-3-pro"
+    async with server_process(project, *gemini) as server:
+        chat = await server.client.ask("Pay", approve=True)
+
+    async with server_process(project, *gemini) as server:
+        again = await server.client.ask("Sure?", thread_id=chat.thread_id)
+
+    _, _, made, result, answer, _ = models.bodies[-1]["messages"]
+    assert (made["tool_calls"][0]["thoughtSignature"], result["content"]) == ("G1", "paid")
+    assert (answer["content"], again.text) == ("Paid.", "Yes.")
+    assert server.banner.splitlines()[:3] == [
+        "a (default)",
+        "  model      databricks-gemini-3-pro",
+        "  tools      pay (needs approval)",
+    ]
+
+
+async def test_after_a_kill_no_write_is_repeated_and_no_approval_is_open(project, models):
+    models.will(calls(("pay", {"hang": True})), calls(("pay", {"hang": False})))
+    async with server_process(project) as server:
+        writing = await server.client.chat("Pay")
+        await writing.decide(await writing.until(PENDING), True)
+        await server.logged("paying")
+        waiting = await server.client.chat("Pay")
+        pending = await waiting.until(PENDING)
+
+    models.otherwise = says("Fine.")
+    async with server_process(project) as server:
+        body = {"streamId": waiting.stream_id, "approvalId": pending["approval_id"]}
+        with pytest.raises(ApiError, match="HTTP 404"):
+            await server.client.request("POST", "approve", json=body | {"decision": "approve"})
+        for chat in (waiting, writing):
+            assert (await server.client.ask("And?", thread_id=chat.thread_id)).text == "Fine."
+
+    assert json.loads(models.bodies[-1]["messages"][-2]["content"]) == {"error": OUTCOME_UNKNOWN}
+    assert (project / "payments").read_text() == "1"
+
+
+async def test_sigterm_lets_runs_finish_then_interrupts_the_rest(project, models, http):
+    go = asyncio.Event()
+    models.will([go, *says("In time.")], [delta(content="Too"), asyncio.Event()])
+    models.will(calls(("pay", {"hang": True})))
+    async with server_process(project) as server:
+        client = server.client
+        quick, slow, stuck = [await client.chat("Go") for _ in range(3)]
+        await stuck.decide(await stuck.until(PENDING), True)
+        await server.logged("paying")
+
+        server.process.terminate()
+        await server.logged("stopping")
+        with pytest.raises(ApiError, match="HTTP 503: The server is shutting down"):
+            await client.chat("Go")
+        assert [(await http.get(f"{server.url}/{p}")).status for p in ("health", "ready")] == [
+            200,
+            503,
+        ]
+        go.set()
+
+        assert (await quick.finish()).text == "In time."
+        assert [(await chat.finish()).reason for chat in (slow, stuck)] == ["interrupted"] * 2
+        assert outputs(stuck) == [OUTCOME_UNKNOWN]
+        assert await server.process.wait() == 0
+
+    async with server_process(project) as server:
+        assert (await server.client.thread(slow.thread_id))["messages"][-1]["content"] == "Too"
+
+
+async def test_production_logs_are_json_without_tokens_or_messages(project, models):
+    write(project, {".env": b"\xef\xbb\xbfAPPKIT_ENV=production\r\n"})
+    models.will(says("Private answer"))
+
+    async with server_process(project, "--trust-proxy") as server:
+        await server.client.as_user("ada", "token-of-ada").ask("Private question")
+        await server.logged("run ended")
+
+    [entry] = map(json.loads, server.log.splitlines())
+    assert (entry["user"], entry["status"]) == ("ada", "completed")
+    assert "Private" not in server.log and "token-of" not in server.log
+
+
+async def test_check_lists_the_samples():
+    status, report, _ = await cli("check", "--root", REPOSITORY, "--model", CLAUDE, cwd=".")
+
+    assert status == 0
+    assert "save_note (needs approval)" in report and "skills     release-notes" in report
+
+
+async def test_init_writes_a_project_whose_test_passes_and_overwrites_nothing(tmp_path):
+    project = write(tmp_path / "My App", {"app.yaml": "mine"})
+
+    status, report, _ = await cli("init", "My App", cwd=tmp_path)
+
+    assert status == 0 and "kept     My App/app.yaml" in report
+    assert (project / "app.yaml").read_text() == "mine"
+    bundle = (REPOSITORY / "databricks.yml").read_text().replace("appkit-agents", "my-app")
+    assert (project / "databricks.yml").read_text() == bundle
+    assert "get_time" in (await cli("check", cwd=project))[1]
+    tested = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q"], cwd=project, capture_output=True
+    )
+    assert b"1 passed" in tested.stdout
+
+
+@pytest.mark.parametrize("name", ["app.yaml", "Dockerfile", ".dockerignore"])
+def test_the_template_deploys_as_this_repository_does(name):
+    template = (
+        REPOSITORY / "appkit/cli/template" / name.replace(".dockerignore", "dot-dockerignore")
+    )
+
+    assert template.read_text() == (REPOSITORY / name).read_text()
+
+
+def test_importing_appkit_loads_nothing_heavy():
+    code = "import sys, appkit.cli; print(*sys.modules)"
+    loaded = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    )
+
+    heavy = {"databricks.sdk", "mcp", "sqlglot", "mlflow", "asyncpg", "openai", "markdown_it"}
+    assert not heavy & set(loaded.stdout.split())
+
+
+def test_the_public_names():
+    assert set(appkit.__all__) == {
+        *("create_app", "App", "Server", "Agents", "agents", "Plugin", "get_caller", "Caller"),
+        *("Analytics", "Files", "Genie", "Lakebase", "mcp_server", "supervisor_tools"),
+        *("create_agent", "AgentDefinition", "PromptContext", "tool", "Tool", "ToolContext"),
+        *("ApprovalPolicy", "Limits", "McpPolicy"),
+        *("run_agent", "run_agent_sync", "stream_agent", "RunResult", "RunFailed", "events"),
+        *("Adapter", "DatabricksAdapter", "OpenAIAdapter", "ModelRequest", "Finish"),
+        *("RequestedCall", "Usage", "Message", "Thread", "ThreadSummary", "ThreadStore"),
+        *("MemoryThreadStore", "SqliteThreadStore", "PostgresThreadStore"),
+        *("AppKitError", "ConfigError", "ContextTooLong", "ModelError", "ToolError"),
+        "WorkspaceError",
+    }

@@ -1,0 +1,291 @@
+"""Function tools: their schemas, their arguments, their results and their failures."""
+
+import asyncio
+import collections
+import datetime
+import decimal
+import enum
+import json
+import pathlib
+import sys
+import threading
+import uuid
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, Literal, NotRequired, TypedDict
+
+import msgspec
+import numpy
+import pandas
+import pydantic
+import pytest
+
+from appkit import ConfigError, RequestedCall, ToolContext, ToolError, create_agent, tool
+from appkit.testing import ScriptedModel, call
+from tests.standin.models import CLAUDE, calls, says
+from tests.support import outputs
+
+
+class Size(enum.Enum):
+    SMALL = "small"
+    LARGE = "large"
+
+
+@dataclass
+class Address:
+    city: str
+    zip: str | None = None
+
+
+class Line(TypedDict):
+    sku: Annotated[str, msgspec.Meta(pattern="^[A-Z]+$")]
+    count: NotRequired[Annotated[int, msgspec.Meta(gt=0)]]
+
+
+class Tree(msgspec.Struct):
+    children: list["Tree"] = []
+
+
+class Note(pydantic.BaseModel):
+    size: Size
+
+
+@tool
+async def order(
+    to: Address,
+    lines: list[Line],
+    size: Size = Size.SMALL,
+    speed: Literal["slow", "fast"] | None = None,
+    ref: int | str = 0,
+    tree: Tree | None = None,
+    note: Note | None = None,
+) -> str:
+    """Place an order.
+
+    Args:
+        to: Where it goes.
+    """
+    return repr((to, lines, size, speed, ref, tree, note))
+
+
+@pytest.fixture
+def use(serve):
+    """Has the model make `wanted`, and gives the call as the client saw it."""
+
+    async def run(function, wanted=None, **options):
+        model = ScriptedModel(wanted or call(function.name), "Done.")
+        agent = create_agent(instructions="Hi.", model=model, tools=[function])
+        client = await serve(agent, **options)
+        chat = await client.as_user("ada").ask("Go")
+        [made] = chat.tool_calls
+        thread = await client.as_user("ada").thread(chat.thread_id)
+        assert model.requests[1].messages[-1].content == made.output
+        assert (thread["messages"][2]["content"], chat.status) == (made.output, "completed")
+        return made
+
+    return run
+
+
+async def test_the_model_gets_a_schema_that_providers_accept(workspace, serve, models):
+    models.will(says("Hi"))
+
+    await (await serve(create_agent(instructions="", model=CLAUDE, tools=[order]))).ask("Go")
+
+    function = models.bodies[0]["tools"][0]["function"]
+    fields = function["parameters"]["properties"]
+    assert function["description"] == "Place an order."
+    assert function["parameters"]["required"] == ["to", "lines"]
+    assert fields["to"] == {
+        "type": "object",
+        "description": "Where it goes.",
+        "properties": {"city": {"type": "string"}, "zip": {"type": ["string", "null"]}},
+        "required": ["city"],
+    }
+    assert fields["lines"]["items"]["properties"] == {
+        "sku": {"type": "string", "description": '(pattern: "^[A-Z]+$")'},
+        "count": {"type": "integer", "description": "(exclusiveMinimum: 0)"},
+    }
+    assert fields["size"]["enum"] == fields["note"]["properties"]["size"]["enum"][::-1]
+    assert fields["speed"] == {"enum": ["fast", "slow"], "type": ["string", "null"]}
+    assert fields["ref"]["description"].startswith('(one of: [{"type":"integer"},{"type":"string"}')
+    assert fields["tree"]["properties"]["children"]["items"] == {"type": "object"}
+
+
+async def test_arguments_arrive_as_their_types(use):
+    wanted = call("order", to={"city": "Oslo"}, lines=[{"sku": "A"}], note={"size": "large"})
+
+    expected = Address("Oslo"), [{"sku": "A"}], Size.SMALL, None, 0, None, Note(size=Size.LARGE)
+    assert (await use(order, wanted)).output == repr(expected)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "problem"),
+    [
+        ('{"lines":[]}', "(root): Object missing required field `to`"),
+        ('{"to":{"city":1},"lines":[]}', "to.city: Expected `str`, got `int`"),
+        ('{"to":{"city":""},"lines":[{"sku":"a"}]}', "lines[0].sku: Expected `str` matching"),
+        ('{"to":{"city":""},"lines":[],"speed":"warp"}', "speed: Invalid enum value 'warp'"),
+        ('{"to":{"city":""},"lines":[],"rush":true}', "(root): Object contains unknown field"),
+        ('{"to":{"city":""},"lines":[],"note":{}}', "note: 1 validation error"),
+        ("{'to': 1}", "(root): they must be one JSON object"),
+        ("[1]", "(root): they must be one JSON object"),
+        ('{"to":NaN}', "(root): they must be one JSON object"),
+        ('{"to":' + "[" * 200 + "]" * 200 + "}", "(root): they are nested more than 64 deep"),
+    ],
+)
+async def test_wrong_arguments_go_back_to_the_model(use, arguments, problem):
+    made = await use(order, RequestedCall("order", arguments))
+
+    assert made.is_error and made.output.startswith(f"Invalid arguments for order: {problem}")
+
+
+async def test_an_invented_name_gets_the_real_ones(use):
+    assert (await use(order, call("ordr"))).output == "Unknown tool: ordr. Available: order."
+
+
+async def test_an_explicit_schema(use):
+    schema = {"type": "object", "properties": {"n": {"type": "integer", "minimum": 1}}}
+    by_schema = tool(lambda **given: given, name="f", schema=schema)
+    by_type = tool(lambda address: address.city, name="g", schema=Address)
+
+    assert (await use(by_schema, call("f", n=2))).output == '{"n":2}'
+    assert "n: 0 is less than the minimum" in (await use(by_schema, call("f", n=0))).output
+    assert (await use(by_type, call("g", city="Oslo"))).output == "Oslo"
+
+
+async def test_a_partials_bound_arguments_are_not_the_models_to_change(use):
+    def look_up(key: str, tenant: str) -> str:
+        return f"{tenant}/{key}"
+
+    bound = tool(partial(look_up, tenant="acme"))
+
+    assert (await use(bound, call("look_up", key="k"))).output == "acme/k"
+    assert (await use(bound, call("look_up", key="k", tenant="other"))).is_error
+
+
+class Plain:
+    def __init__(self):
+        self.shown, self._hidden = 1, 2
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [
+        (None, ""),
+        ("a\ud800b", "a\ufffdb"),
+        ({"k\udc00": Address("\ud800")}, '{"k\ufffd":{"city":"\ufffd","zip":null}}'),
+        ([float("nan"), float("inf"), 2**70], "[null,null,1180591620717411303424]"),
+        ({(1, 2): {3}, None: b"\xff"}, '{"(1, 2)":[3],"None":"/w=="}'),
+        ([datetime.date(2027, 1, 2), decimal.Decimal("1.10")], '["2027-01-02","1.10"]'),
+        ([Size.LARGE, pathlib.PurePosixPath("/a"), ValueError("x")], '["large","/a","x"]'),
+        (uuid.UUID(int=0), '"00000000-0000-0000-0000-000000000000"'),
+        ([range(2), collections.deque("a"), Plain()], '[[0,1],["a"],{"shown":1}]'),
+        (collections.namedtuple("Row", "a b")(1, 2), "[1,2]"),
+        ([numpy.array([1.5, numpy.nan]), numpy.int64(1), numpy.float64(2)], "[[1.5,null],1,2.0]"),
+        (pandas.DataFrame({"a": [1], "b": ["x"]}).set_index("b"), '[{"b":"x","a":1}]'),
+        (pandas.DataFrame({"t": [pandas.Timestamp(2027, 1, 2)]}), '[{"t":"2027-01-02 00:00:00"}]'),
+        (Note(size=Size.SMALL), '{"size":"small"}'),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+async def test_any_ordinary_value_is_a_result(use, value, text):
+    made = await use(tool(lambda: value, name="f"))
+
+    assert (made.output, made.is_error) == (text, False)
+
+
+@pytest.mark.parametrize(
+    ("error", "production", "text"),
+    [
+        (ToolError("No such ticket."), True, "No such ticket."),
+        (KeyError("secret"), False, "KeyError: 'secret'"),
+        (KeyError("secret"), True, "KeyError (log reference {})"),
+        (StopIteration(), False, "RuntimeError: raised StopIteration()"),
+    ],
+)
+async def test_a_failure_reaches_the_model_and_a_secret_does_not(
+    use, logs, error, production, text
+):
+    def fail():
+        raise error
+
+    made = await use(tool(fail), settings={"production": production, "trust_proxy": True})
+
+    references = [entry["reference"] for entry in logs if "reference" in entry]
+    assert (made.output, made.is_error) == (text.format(*references), True)
+
+
+async def test_a_tool_cannot_end_the_server(use):
+    async def leave():
+        sys.exit(1)
+
+    assert (await use(tool(leave))).output == "RuntimeError: raised SystemExit(1)"
+
+
+async def test_a_blocking_tool_knows_its_caller_and_holds_nothing_up(serve, http):
+    release = threading.Event()
+
+    @tool
+    def whoami(ctx: ToolContext) -> str:
+        release.wait()
+        return f"{ctx.user_id} {ctx.agent} {ctx.thread_id}"
+
+    model = ScriptedModel(call("whoami"), "Done.")
+    client = await serve(create_agent(instructions="", model=model, tools=[whoami]))
+    chat = await client.as_user("ada").chat("Go")
+    await chat.until("response.output_item.done")
+
+    assert (await http.get(f"{client.url}/health")).status == 200
+    release.set()
+
+    assert outputs(await chat.finish()) == [f"ada agent {chat.thread_id}"]
+    assert whoami.arguments.schema["properties"] == {}
+
+
+async def test_reads_run_together_and_results_keep_their_order(serve):
+    second_ran = asyncio.Event()
+
+    @tool
+    async def step(n: int) -> int:
+        await second_ran.wait() if n == 1 else second_ran.set()
+        return n
+
+    model = ScriptedModel([call("step", n=1), call("step", n=2)], "Done.")
+    await (await serve(create_agent(instructions="", model=model, tools=[step]))).ask("Go")
+
+    assert [message.content for message in model.requests[1].messages[-2:]] == ["1", "2"]
+
+
+async def test_any_names_get_distinct_wire_names(workspace, serve, models):
+    names = ["a.b", "a__b", "天気", "天候", "9 lives", "x" * 70 + "1", "x" * 70 + "2"]
+    tools = [tool(partial(lambda name: name, name=name), name=name) for name in names]
+
+    def call_all(body):
+        return calls(*((t["function"]["name"], {}) for t in body["tools"]))
+
+    models.will(call_all, says("Done."), says("Done."))
+    agents = {
+        "one": create_agent(instructions="", model=CLAUDE, tools=tools),
+        "other": create_agent(instructions="", model=CLAUDE, tools=tools[::-1]),
+    }
+    client = await serve(agents)
+
+    assert outputs(await client.ask("Go")) == names
+    await client.ask("Go", agent="other")
+    assert json.dumps(models.bodies[0]["tools"]) == json.dumps(models.bodies[2]["tools"][::-1])
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: tool(lambda *a: 1), r"a model cannot fill '\*a'"),
+        (lambda: tool(lambda: 1, effect="delete"), "Available: destructive, read, update, write"),
+        (lambda: tool(lambda: 1, efect="write"), "no option 'efect'"),
+        (lambda: tool("name"), r"write @tool\(name='name'\)"),
+        (lambda: tool(lambda: 1, schema={"type": "thing"}), "not a JSON schema"),
+        (lambda: tool(lambda a: 1, schema=Plain), "have no JSON form"),
+    ],
+)
+def test_a_wrong_tool_says_what_to_change(make, message):
+    with pytest.raises(ConfigError, match=message):
+        make()
