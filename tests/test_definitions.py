@@ -182,7 +182,7 @@ FAULTS = {
     "k/agent.md": ("---\nmodel: a\nmodel: b\n---", ':3: invalid YAML: found duplicate key "model"'),
     "l/agent.md": ("---\n\nendpoint: My Model\n---", ":3: 'My Model' is not a model."),
     "m/agent.py": ("x = (\n", ":1: SyntaxError: '(' was never closed"),
-    "n/agent.py": ("\nimport nowhere", ":2: ModuleNotFoundError: No module named 'nowhere'"),
+    "n/agent.py": ("x = 1\nimport nowhere", ":2: ModuleNotFoundError: No module named 'nowhere'"),
     "o/agent.py": (code("max_steps=0"), ":2: max_steps: Expected `int` >= 1"),
     "p/agent.py": (code("tools=[print]"), ":2: 'print' is not a tool. Put @tool on a function"),
     "q/agent.py": (code("tools=lambda p: p.sql.toolkit()"), ":2: no plugin 'sql'."),

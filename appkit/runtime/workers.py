@@ -1,4 +1,4 @@
-"""Threads for blocking work, such as `def` tools. A thread cannot be stopped, so each user has only so many."""
+"""Threads for blocking work. A thread cannot be stopped, so each user has only so many."""
 
 import asyncio
 from collections.abc import Callable
