@@ -1,5 +1,6 @@
 """A real PostgreSQL on loopback, started by the tests that need one."""
 
+import asyncio
 import os
 import shutil
 import socket
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from appkit.client import Chat
 from tests.support import need
 
 DEBIAN = os.pathsep.join(map(str, sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)))
@@ -40,6 +42,9 @@ class Postgres:
 
     def sql(self, statement, database="postgres"):
         return self._run("psql", "-XAtv", "ON_ERROR_STOP=1", "-c", statement, self.url(database))
+
+    def dump(self, url):
+        return self._run("pg_dump", url)
 
     def url(self, database):
         return f"postgresql://postgres@127.0.0.1:{self.port}/{database}"
@@ -76,3 +81,24 @@ def postgres():
 @pytest.fixture
 def database_url(postgres):
     return postgres.url(postgres.new_database())
+
+
+async def eventually(check):
+    """For changes in the database, which announce themselves by no event."""
+    while not await check():
+        await asyncio.sleep(0.02)
+
+
+async def resumed(client, stream_id, after=-1):
+    return Chat(client, await client.open("GET", f"streams/{stream_id}", params={"after": after}))
+
+
+async def lines(client, thread_id):
+    """A thread's messages, each with the ending that it carries."""
+
+    def line(message):
+        outcome = message.get("outcome")
+        ending = f" ({outcome.get('reason', outcome['status'])})" if outcome else ""
+        return f"{message['role']}: {message['content']}{ending}"
+
+    return [line(message) for message in (await client.thread(thread_id))["messages"]]

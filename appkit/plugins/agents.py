@@ -5,6 +5,7 @@ from contextlib import AsyncExitStack
 from appkit.app import App
 from appkit.core.plugin import HOSTING, Plugin
 from appkit.mcp.pool import McpPool
+from appkit.plugins.lakebase import Lakebase
 from appkit.registry.loader import Loader
 from appkit.registry.options import AgentOptions
 from appkit.registry.resolver import Resolver
@@ -12,7 +13,7 @@ from appkit.runtime.api import AgentsApi
 from appkit.runtime.supervisor import Supervisor
 from appkit.runtime.turn import Services
 from appkit.runtime.watcher import reloading
-from appkit.stores.choose import default_store, open_ledger
+from appkit.stores.choose import default_store, keep_private, open_ledger
 from appkit.tracing.tracer import open_tracer
 
 
@@ -37,6 +38,9 @@ class Agents(AgentOptions, Plugin):
                 approval=self.approval,
                 production=settings.production,
             )
+            for plugin in app.plugins:
+                if isinstance(plugin, Lakebase) and plugin.exposed:
+                    await keep_private(store, plugin.address)
             supervisor = await stack.enter_async_context(Supervisor(services))
             app.agents_api = agents = AgentsApi(supervisor, self.loader(app))
             stack.callback(setattr, app, "agents_api", None)

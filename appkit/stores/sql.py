@@ -40,17 +40,19 @@ _OWNED = "id = $1 AND user_id = $2"
 _steps = msgspec.json.Decoder(list[list[Message]])
 
 
-def upgrade(version: int) -> list[str]:
+def upgrade(
+    version: int, migrations: Sequence[Sequence[str]] = MIGRATIONS, table: str = "schema_version"
+) -> list[str]:
     """The statements that bring a database from `version` up to date."""
-    if version > len(MIGRATIONS):
+    if version > len(migrations):
         raise ConfigError(
             f"The thread database has schema version {version}, and this appkit knows up to "
-            f"{len(MIGRATIONS)}. Upgrade appkit, or point APPKIT_DATABASE_URL elsewhere."
+            f"{len(migrations)}. Upgrade appkit, or point APPKIT_DATABASE_URL elsewhere."
         )
     return [
         sql
-        for number, migration in enumerate(MIGRATIONS[version:], version + 1)
-        for sql in (*migration, f"INSERT INTO schema_version VALUES ({number})")
+        for number, migration in enumerate(migrations[version:], version + 1)
+        for sql in (*migration, f"INSERT INTO {table} VALUES ({number})")
     ]
 
 

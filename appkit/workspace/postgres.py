@@ -1,8 +1,8 @@
 """Connections to PostgreSQL: by URL, or to the app's Lakebase with a token for a password."""
 
+import asyncio
 import importlib
 import time
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +20,7 @@ class PostgresAddress:
     """What asyncpg needs beside the PG* variables, which it reads by itself."""
 
     url: str | None = field(default=None, repr=False)
-    password: Callable[[], Awaitable[str]] | None = None
+    tokens: "_Tokens | None" = None
 
     @staticmethod
     def lakebase() -> "PostgresAddress | None":
@@ -28,7 +28,7 @@ class PostgresAddress:
         if not (env("PGHOST") and env("PGDATABASE")):
             return None
         if endpoint := env("LAKEBASE_ENDPOINT"):
-            return PostgresAddress(password=_Tokens(endpoint).current)
+            return PostgresAddress(tokens=_Tokens(endpoint))
         if env("PGPASSWORD") or not env("DATABRICKS_APP_NAME"):
             return PostgresAddress()
         raise ConfigError(
@@ -39,7 +39,20 @@ class PostgresAddress:
     @property
     def options(self) -> dict[str, Any]:
         """Keyword arguments for `asyncpg.connect` and `asyncpg.create_pool`."""
-        return {"dsn": self.url, "password": self.password, "timeout": CONNECT_SECONDS}
+        password = self.tokens.current if self.tokens else None
+        return {"dsn": self.url, "password": password, "timeout": CONNECT_SECONDS}
+
+    async def connect(self, *args: Any, **options: Any) -> Any:
+        """For `create_pool(connect=...)`: a token that is refused gives way to a new one."""
+        import asyncpg
+
+        try:
+            return await asyncpg.connect(*args, **options)
+        except asyncpg.InvalidAuthorizationSpecificationError:
+            if self.tokens is None:
+                raise
+            self.tokens.discard()
+        return await asyncpg.connect(*args, **options)
 
 
 async def load_driver() -> None:
@@ -58,10 +71,15 @@ class _Tokens:
         self._workspace = Workspace()
         self._token = ""
         self._good_until = 0.0
+        self._minting = asyncio.Lock()
+
+    def discard(self) -> None:
+        self._good_until = 0.0
 
     async def current(self) -> str:
-        if time.monotonic() >= self._good_until:
-            path, body = "/api/2.0/postgres/credentials", {"endpoint": self._endpoint}
-            minted = await self._workspace.request("POST", path, json=body, repeatable=True)
-            self._token, self._good_until = minted["token"], time.monotonic() + TOKEN_SECONDS
+        async with self._minting:
+            if time.monotonic() >= self._good_until:
+                path, body = "/api/2.0/postgres/credentials", {"endpoint": self._endpoint}
+                minted = await self._workspace.request("POST", path, json=body, repeatable=True)
+                self._token, self._good_until = minted["token"], time.monotonic() + TOKEN_SECONDS
         return self._token

@@ -1,0 +1,216 @@
+"""The one suite that every thread store passes."""
+
+import asyncio
+import sqlite3
+from contextlib import closing
+
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from appkit import (
+    ConfigError,
+    MemoryThreadStore,
+    Message,
+    PostgresThreadStore,
+    SqliteThreadStore,
+    Thread,
+    ThreadStore,
+    ThreadSummary,
+    Usage,
+)
+from appkit.core.errors import Unavailable
+from appkit.core.messages import Outcome, Reasoning, ToolCall, as_title, new_id
+from appkit.stores import sql
+from appkit.stores.choose import open_ledger
+
+LONG_AGO = "2020-01-01T00:00:00.000Z"
+
+
+class Sqlite:
+    def __init__(self, request):
+        self.path = request.getfixturevalue("tmp_path") / "threads.db"
+
+    def store(self):
+        return SqliteThreadStore(self.path)
+
+    def sql(self, statement):
+        with closing(sqlite3.connect(self.path)) as connection, connection:
+            return "\n".join(str(row[0]) for row in connection.execute(statement))
+
+
+class Postgres:
+    def __init__(self, request):
+        self.server = request.getfixturevalue("postgres")
+        self.name = self.server.new_database()
+        self.server.sql(f"ALTER DATABASE {self.name} SET search_path = appkit")
+
+    def store(self):
+        return PostgresThreadStore(self.server.url(self.name))
+
+    def sql(self, statement):
+        return self.server.sql(statement, self.name)
+
+
+@pytest.fixture(params=[Sqlite, Postgres])
+def database(request):
+    return request.param(request)
+
+
+@pytest.fixture(params=[MemoryThreadStore, Sqlite, Postgres])
+async def store(request):
+    kind = request.param
+    async with open_ledger(
+        kind() if kind is MemoryThreadStore else kind(request).store()
+    ) as ledger:
+        yield ledger.store
+
+
+async def created(store, *messages, user="ann", title="Title", at=LONG_AGO):
+    thread = Thread(new_id(), user, title, LONG_AGO, at, [*messages])
+    await store.create(thread)
+    return thread
+
+
+async def test_a_thread_comes_back_with_every_field(store):
+    call = ToolCall("call_1", "find", {"n": 2**70, "deep": [{"x": None}, 0.1]}, "sig", "gemini")
+    outcome = Outcome("resp_1", "agent", "incomplete", Usage(1, 2, 3, 4), "cancelled")
+    thread = await created(
+        store,
+        Message("user", "Find it"),
+        Message("assistant", "", tool_calls=(call,), reasoning=(Reasoning("Hm", "s", "e", "m"),)),
+        Message("tool", "No", tool_call_id="call_1", is_error=True),
+        Message("assistant", "Sorry", outcome=outcome),
+    )
+
+    assert isinstance(store, ThreadStore)
+    assert await store.get(thread.id, "ann") == thread
+
+
+async def test_messages_are_appended_in_order_and_touch_the_thread(store):
+    thread = await created(store)
+    messages = [Message("user", str(n)) for n in range(24)]
+
+    for start in range(0, 24, 2):
+        assert await store.add_messages(thread.id, "ann", messages[start : start + 2])
+
+    found = await store.get(thread.id, "ann")
+    assert found.messages == messages
+    assert found.created_at == LONG_AGO < found.updated_at
+
+
+async def test_appends_that_race_are_all_kept_and_never_interleaved(store):
+    thread = await created(store)
+    pairs = [[Message("user", str(n)), Message("assistant", str(n))] for n in range(40)]
+
+    await asyncio.gather(*(store.add_messages(thread.id, "ann", pair) for pair in pairs))
+
+    found = (await store.get(thread.id, "ann")).messages
+    assert sorted((found[n : n + 2] for n in range(0, 80, 2)), key=str) == sorted(pairs, key=str)
+
+
+@settings(max_examples=25)
+@given(text=st.text())
+@example(text="\0 \\u0000 '; DROP TABLE threads; -- $1 ?1 \u2028 \uffff 😀 ],[")
+async def test_any_text_is_kept_exactly(store, text):
+    first = Message("assistant", text, tool_calls=(ToolCall("c", text, {text: text}),))
+    user = "ann " + "".join(filter(str.isprintable, text))
+    thread = await created(store, first, user=user, title=as_title(text))
+    await store.add_messages(thread.id, user, [second := Message("tool", text)])
+
+    found = await store.get(thread.id, user)
+
+    assert (found.title, found.messages) == (thread.title, [first, second])
+
+
+@pytest.mark.parametrize("user", ["bob", "ANN", "ann ", "%", ""])
+async def test_another_users_thread_does_not_exist(store, user):
+    thread = await created(store, Message("user", "Secret"))
+
+    assert await store.get(thread.id, user) is None
+    assert await store.list(user, 10) == []
+    assert not await store.add_messages(thread.id, user, [Message("user", "Mine")])
+    assert not await store.rename(thread.id, user, "Mine")
+    assert not await store.delete(thread.id, user)
+    assert await store.get(thread.id, "ann") == thread
+
+
+async def test_renaming_changes_only_the_title(store):
+    thread = await created(store, Message("user", "Hi"))
+
+    assert await store.rename(thread.id, "ann", "New")
+
+    assert await store.get(thread.id, "ann") == replace(thread, title="New")
+
+
+async def test_a_deleted_thread_stays_deleted(store):
+    thread, other = await created(store, Message("user", "Hi")), await created(store)
+
+    assert await store.delete(thread.id, "ann")
+
+    assert not await store.delete(thread.id, "ann")
+    assert not await store.add_messages(thread.id, "ann", [Message("assistant", "Late")])
+    assert await store.get(thread.id, "ann") is None
+    assert await store.list("ann", 10) == [ThreadSummary(other.id, "ann", "Title", *[LONG_AGO] * 2)]
+
+
+@pytest.mark.parametrize("size", [1, 4, 100])
+async def test_pages_neither_skip_nor_repeat_threads_with_equal_times(store, size):
+    threads = [await created(store, at=f"202{n % 3}{LONG_AGO[4:]}") for n in range(13)]
+
+    seen = []
+    while page := await store.list("ann", size, seen[-1] if seen else None):
+        assert len(page) == min(size, 13 - len(seen))
+        seen += [(summary.updated_at, summary.id) for summary in page]
+
+    assert seen == sorted(((thread.updated_at, thread.id) for thread in threads), reverse=True)
+
+
+async def test_threads_outlive_the_process(database):
+    async with database.store() as store:
+        thread = await created(store, Message("user", "Hi"))
+    with pytest.raises(Unavailable):
+        await store.get(thread.id, "ann")
+
+    async with database.store() as store:
+        assert await store.get(thread.id, "ann") == thread
+
+
+async def test_deleting_leaves_no_message_behind(database):
+    async with database.store() as store:
+        await store.delete((await created(store, Message("user", "Hi"))).id, "ann")
+
+    assert database.sql("SELECT count(*) FROM steps") == "0"
+
+
+async def test_an_older_schema_is_upgraded_and_a_newer_one_refused(database):
+    async with database.store() as store:
+        thread = await created(store, Message("user", "Hi"))
+    known = len(sql.MIGRATIONS)
+
+    sql.MIGRATIONS.append(["CREATE TABLE pins (thread_id TEXT)"])
+    try:
+        async with database.store() as store:
+            assert await store.get(thread.id, "ann") == thread
+    finally:
+        sql.MIGRATIONS.pop()
+
+    assert database.sql("SELECT count(*) FROM pins") == "0"
+    with pytest.raises(ConfigError, match=f"version {known + 1}, .* up to {known}. Upgrade appkit"):
+        await database.store().__aenter__()
+
+
+async def test_a_migration_that_fails_changes_nothing(database):
+    async with database.store():
+        pass
+
+    sql.MIGRATIONS.append(["DROP TABLE steps", "NOT SQL"])
+    try:
+        with pytest.raises(ConfigError, match="syntax error"):
+            await database.store().__aenter__()
+    finally:
+        sql.MIGRATIONS.pop()
+
+    async with database.store() as store:
+        assert await store.get((await created(store)).id, "ann")
