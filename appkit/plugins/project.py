@@ -5,7 +5,12 @@ from pathlib import Path
 from appkit.app import App
 from appkit.core.errors import DefinitionError, Fault
 from appkit.core.plugin import Plugin
+from appkit.core.settings import env
 from appkit.plugins.agents import Agents
+from appkit.plugins.analytics import WAREHOUSE_VARIABLE, Analytics
+from appkit.plugins.files import Files, volumes_in_environment
+from appkit.plugins.genie import SPACE_VARIABLE, Genie
+from appkit.plugins.lakebase import LAKEBASE_VARIABLES, Lakebase
 from appkit.plugins.server import Server
 from appkit.registry.importer import import_file
 
@@ -28,4 +33,10 @@ def load_app(root: Path) -> App:
 
 
 def _plugins_from_environment() -> list[Plugin]:
-    return []
+    configured: dict[type[Plugin], object] = {
+        Analytics: env(WAREHOUSE_VARIABLE),
+        Files: volumes_in_environment(),
+        Genie: env(SPACE_VARIABLE),
+        Lakebase: all(map(env, LAKEBASE_VARIABLES)),  # with no tool: only code can expose that
+    }
+    return [plugin() for plugin, wanted in configured.items() if wanted]

@@ -10,9 +10,9 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
+from appkit.core.caller import WorkspaceApi
 from appkit.core.errors import WorkspaceError
 from appkit.core.threads import in_thread
-from appkit.workspace.client import Workspace
 from appkit.workspace.tables import Column, Table, json_cell
 
 STATEMENTS = "/api/2.0/sql/statements"
@@ -27,7 +27,7 @@ _cancelling: set[asyncio.Task[None]] = set()  # the loop holds its tasks only we
 
 
 async def execute(
-    workspace: Workspace,
+    workspace: WorkspaceApi,
     warehouse_id: str,
     sql: str,
     *,
@@ -63,7 +63,7 @@ async def execute(
     return await result_of(workspace, statement, row_limit)
 
 
-async def result_of(workspace: Workspace, statement: Statement, row_limit: int | None) -> Table:
+async def result_of(workspace: WorkspaceApi, statement: Statement, row_limit: int | None) -> Table:
     """The rows of a statement that has ended, from as many chunks as it takes."""
     _check(statement["status"])
     manifest, chunk = statement.get("manifest", {}), statement.get("result", {})
@@ -84,7 +84,7 @@ def pauses(first: float) -> Iterator[float]:
         first = min(first * 1.5, 5)
 
 
-async def _finished(workspace: Workspace, statement: Statement) -> Statement:
+async def _finished(workspace: WorkspaceApi, statement: Statement) -> Statement:
     path, waits = f"{STATEMENTS}/{statement['statement_id']}", pauses(0.1)
     while statement["status"]["state"] in UNFINISHED:
         await asyncio.sleep(next(waits))
@@ -92,7 +92,7 @@ async def _finished(workspace: Workspace, statement: Statement) -> Statement:
     return statement
 
 
-async def _cancel(workspace: Workspace, submitted: asyncio.Task[Statement]) -> None:
+async def _cancel(workspace: WorkspaceApi, submitted: asyncio.Task[Statement]) -> None:
     with suppress(WorkspaceError):  # it never started, or the warehouse is out of reach
         statement = await submitted
         if statement["status"]["state"] in UNFINISHED:

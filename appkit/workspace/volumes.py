@@ -1,5 +1,7 @@
-"""Reading Unity Catalog volumes through the Files API."""
+"""Unity Catalog volumes, through the Files API."""
 
+from collections.abc import Mapping
+from email.utils import parsedate_to_datetime
 from typing import Any
 
 from appkit.core.errors import ConfigError, WorkspaceError
@@ -9,6 +11,7 @@ from appkit.workspace.client import Workspace
 DIRECTORIES = "/api/2.0/fs/directories"
 FILES = "/api/2.0/fs/files"
 SCOPE = "files"
+MAX_PAGE_SIZE = 1000
 
 
 def volume_path(volume: str) -> str:
@@ -22,21 +25,23 @@ def volume_path(volume: str) -> str:
     return path
 
 
-async def list_page(
-    workspace: Workspace, path: str, token: str | None = None, size: int = 1000
+async def list_folder(
+    workspace: Workspace, path: str, limit: int, token: str | None = None
 ) -> tuple[list[dict[str, Any]], str | None]:
-    """Some of a directory's entries, and the token of the next page if there is one."""
-    params = {"page_size": size, **({"page_token": token} if token else {})}
-    page = await workspace.request("GET", DIRECTORIES + path, params=params, scope=SCOPE)
-    return page.get("contents") or [], page.get("next_page_token")
+    """Up to `limit` of a folder's entries, and the token to go on with if there are more."""
+    entries: list[dict[str, Any]] = []
+    while True:
+        size = min(limit - len(entries), MAX_PAGE_SIZE)
+        params = {"page_size": size, "page_token": token or None}
+        page = await workspace.request("GET", DIRECTORIES + path, params=params, scope=SCOPE)
+        entries += page.get("contents") or []
+        token = page.get("next_page_token")
+        if not token or len(entries) >= limit:  # a short or empty page is not the end
+            return entries, token
 
 
 async def list_all(workspace: Workspace, path: str, limit: int) -> list[dict[str, Any]]:
-    entries, token = await list_page(workspace, path)
-    while token and len(entries) < limit:
-        more, token = await list_page(workspace, path, token)
-        entries += more
-    return entries[:limit]
+    return (await list_folder(workspace, path, limit))[0]
 
 
 async def read(workspace: Workspace, path: str, limit: int) -> bytes:
@@ -46,3 +51,35 @@ async def read(workspace: Workspace, path: str, limit: int) -> bytes:
             return await http.read_up_to(response, limit)
     except http.NETWORK_ERRORS as error:
         raise WorkspaceError(f"The download of {path} broke off ({error}).") from error
+
+
+async def metadata(workspace: Workspace, path: str) -> dict[str, Any] | None:
+    """What is known of a file or a folder, or None if there is neither."""
+    if (headers := await _head(workspace, FILES + path)) is not None:
+        size, changed = headers.get("Content-Length"), headers.get("Last-Modified")
+        return {
+            "isDirectory": False,
+            "size": size and int(size),
+            "contentType": headers.get("Content-Type"),
+            "lastModified": changed and parsedate_to_datetime(changed),
+        }
+    return None if await _head(workspace, DIRECTORIES + path) is None else {"isDirectory": True}
+
+
+async def write(workspace: Workspace, path: str, data: bytes, overwrite: bool) -> None:
+    params = {"overwrite": overwrite}  # left out, it means true
+    await workspace.request("PUT", FILES + path, data=data, params=params, scope=SCOPE)
+
+
+async def delete(workspace: Workspace, path: str) -> None:
+    await workspace.request("DELETE", FILES + path, scope=SCOPE)
+
+
+async def _head(workspace: Workspace, route: str) -> Mapping[str, str] | None:
+    try:
+        async with await workspace.open("HEAD", route, scope=SCOPE) as response:
+            return response.headers
+    except WorkspaceError as error:
+        if error.status != 404:
+            raise
+        return None

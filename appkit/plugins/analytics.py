@@ -1,0 +1,43 @@
+"""The plugin that lets agents query a SQL warehouse, as the user."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from appkit.core.errors import ConfigError
+from appkit.core.plugin import Plugin
+from appkit.core.settings import env
+from appkit.core.tools import ToolContext, tool
+from appkit.plugins.results import MAX_BYTES, MAX_ROWS, table_result
+from appkit.plugins.sql import require_read_only
+from appkit.workspace import statements
+
+WAREHOUSE_VARIABLE = "DATABRICKS_WAREHOUSE_ID"
+
+
+@dataclass(kw_only=True, eq=False)
+class Analytics(Plugin):
+    warehouse_id: str | None = None
+
+    name = "analytics"
+
+    async def setup(self, app: Any) -> None:
+        self._warehouse = self.warehouse_id or env(WAREHOUSE_VARIABLE) or ""
+        if not self._warehouse:
+            raise ConfigError(
+                f"Analytics() has no warehouse. Set {WAREHOUSE_VARIABLE}, or pass warehouse_id."
+            )
+
+    @tool(effect="read", requires_user_context=True, auto_inheritable=True)
+    async def query(self, query: str, ctx: ToolContext) -> dict[str, Any]:
+        """Run one read-only Databricks SQL statement on the SQL warehouse, as the user.
+
+        Long results are cut, so aggregate and filter in SQL.
+
+        Args:
+            query: A SELECT, WITH, SHOW, DESCRIBE or EXPLAIN. Name tables as catalog.schema.table.
+        """
+        await require_read_only(query, "databricks")
+        table = await statements.execute(
+            ctx.workspace, self._warehouse, query, row_limit=MAX_ROWS, byte_limit=MAX_BYTES
+        )
+        return table_result(table)

@@ -1,0 +1,102 @@
+"""The plugin that lets agents query the app's Lakebase database, as the app."""
+
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from dataclasses import dataclass, replace
+from typing import Any, NotRequired, TypedDict
+
+import structlog
+
+from appkit.core.errors import ConfigError, available
+from appkit.core.plugin import Plugin
+from appkit.core.shared import Shared
+from appkit.core.tools import Tool, tool
+from appkit.plugins.results import MAX_BYTES, MAX_ROWS, table_result
+from appkit.plugins.sql import require_read_only
+from appkit.workspace.postgres import PostgresAddress, load_driver
+
+log = structlog.get_logger()
+
+LAKEBASE_VARIABLES = ("PGHOST", "PGDATABASE", "LAKEBASE_ENDPOINT")
+ACKNOWLEDGEMENT = "i_understand_runs_as_service_principal"
+LINGER_SECONDS = 30  # for which one `run_agent` leaves its pool to the next
+
+
+class Exposure(TypedDict):
+    i_understand_runs_as_service_principal: bool
+    read_only: NotRequired[bool]
+
+
+@dataclass(kw_only=True, eq=False)
+class Lakebase(Plugin):
+    """It has no tool without `expose_as_agent_tool`, since every user would act as the app."""
+
+    expose_as_agent_tool: Exposure | None = None
+
+    name = "lakebase"
+
+    def __post_init__(self) -> None:
+        self.exposed = self.expose_as_agent_tool is not None
+        self._read_only = not self.exposed or _is_read_only(self.expose_as_agent_tool)
+        self._pools: Shared[None, Any] = Shared(self._open_pool, LINGER_SECONDS)
+        self._held = AsyncExitStack()
+
+    async def setup(self, app: Any) -> None:
+        if (address := PostgresAddress.lakebase()) is None:
+            raise ConfigError(f"Lakebase() has no database. Set {', '.join(LAKEBASE_VARIABLES)}.")
+        self.address = address
+        if not self.exposed:
+            log.info("lakebase.query is off; Lakebase(expose_as_agent_tool=...) turns it on")
+            return
+        await load_driver()
+        if app:  # whose pool lasts exactly as long as it does
+            self._pools = Shared(self._open_pool)
+            await self._held.enter_async_context(self._pools.use(None))
+
+    async def shutdown(self) -> None:
+        await self._held.aclose()
+
+    def get_agent_tools(self) -> list[Tool]:
+        if not self.exposed:
+            return []
+        if self._read_only:
+            return [self.query]
+        about = "Run any SQL, writes included, on the app's PostgreSQL database."
+        return [replace(self.query, description=about, effect="destructive")]
+
+    @tool(effect="read", idempotent=False)
+    async def query(self, text: str, values: Sequence[Any] = ()) -> dict[str, Any]:
+        """Run one read-only statement on the app's PostgreSQL database. Long results are cut.
+
+        Args:
+            text: The SQL, with $1, $2 and so on in place of values.
+            values: The value of each placeholder, in order.
+        """
+        from appkit.workspace.postgres_query import Query
+
+        if self._read_only:
+            await require_read_only(text, "postgres")
+        async with self._pools.use(None) as pool:
+            outcome = await Query(text, values, MAX_ROWS, MAX_BYTES).run(pool, self._read_only)
+        if isinstance(outcome, str):
+            return {"columns": [], "data": [], "status": outcome}
+        return table_result(outcome)
+
+    def _open_pool(self, key: None) -> AbstractAsyncContextManager[Any]:
+        from appkit.workspace.postgres_query import open_pool
+
+        return open_pool(self.address)
+
+
+def _is_read_only(exposure: object) -> bool:
+    if not isinstance(exposure, dict) or exposure.get(ACKNOWLEDGEMENT) is not True:
+        raise ConfigError(
+            "lakebase.query runs every user's SQL as the app's service principal. To accept that, "
+            f'write Lakebase(expose_as_agent_tool={{"{ACKNOWLEDGEMENT}": True}}).'
+        )
+    if unknown := exposure.keys() - Exposure.__annotations__:
+        choices = available(Exposure.__annotations__)
+        raise ConfigError(f"expose_as_agent_tool has no key '{unknown.pop()}'. {choices}")
+    if not isinstance(read_only := exposure.get("read_only", True), bool):
+        raise ConfigError(f"read_only must be True or False, not {read_only!r}.")
+    return read_only
