@@ -1,0 +1,46 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import asyncio
+import re
+import runpy
+import shutil
+
+import pytest
+
+from appkit.testing import ScriptedModel, serving
+from tests.support import REPOSITORY, write
+
+PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+EXAMPLES = {
+    f"{page.stem}-{number}": code
+    for page in PAGES
+    for number, code in enumerate(re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text()), 1)
+}
+
+
+def run(name, folder):
+    return runpy.run_path(str(write(folder, {"example.py": EXAMPLES[name]}) / "example.py"))
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_runs(name, tmp_path):
+    assert any(not key.startswith("__") for key in run(name, tmp_path))
+
+
+async def test_the_openai_example_talks_to_the_samples(tmp_path, capsys):
+    shutil.copytree(REPOSITORY / "server", tmp_path / "server")
+
+    async with serving(tmp_path, model=ScriptedModel("Noon.", "Night.")) as client:
+        await asyncio.to_thread(run("http-api-1", tmp_path)["converse"], str(client.url))
+
+    assert capsys.readouterr().out == "Night.\n"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
