@@ -26,7 +26,11 @@ def mcp_server(name: str, url: str, *, effect: Effect | None = None) -> McpServe
     `effect` replaces what the server says about them, and so decides which need approval.
     """
     check_effect(effect)
-    return McpServer(name, url, effect)
+    if not all(isinstance(text, str) and text.strip() for text in (name, url)) or "/" in name:
+        raise ConfigError(
+            'mcp_server takes a name and then a URL: mcp_server("crm", "https://...")'
+        )
+    return McpServer(name, url.strip(), effect)
 
 
 class HostedTool(Struct, frozen=True):
@@ -35,7 +39,7 @@ class HostedTool(Struct, frozen=True):
     description: str
 
     def __post_init__(self) -> None:
-        if not self.id.strip() or not self.description.strip():
+        if not all(isinstance(text, str) and text.strip() for text in (self.id, self.description)):
             raise ConfigError(
                 f"supervisor_tools.{self.kind} needs an identifier and a description. "
                 "The model chooses between tools by their descriptions."

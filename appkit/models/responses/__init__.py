@@ -1,0 +1,1 @@
+"""The Responses protocol, as OpenAI, Databricks and the Supervisor API speak it."""

@@ -1,0 +1,227 @@
+"""Assembles a Responses stream. Its text may come as deltas, as whole items or only at the end."""
+
+from itertools import groupby
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from appkit.core.errors import ModelError
+from appkit.core.events import Text, Thinking
+from appkit.core.history import STEP_BREAK
+from appkit.core.messages import Reasoning, Usage
+from appkit.core.model import Finish, FinishReason, ModelEvent, RequestedCall
+from appkit.core.sse import Frame
+from appkit.core.text import to_json
+from appkit.models.decoding import MAX_ARGUMENT_CHARS, MAX_CALLS, ChunkDecoder
+from appkit.models.names import WireNames
+from appkit.workspace.http import Refusal
+
+MAX_ITEMS = 4 * MAX_CALLS
+MAX_REASONING_CHARS = 8 << 20
+
+
+class _Part(Struct):
+    text: str | None = None
+    refusal: str | None = None
+
+
+class Item(Struct):
+    type: str = ""
+    id: str | None = None
+    content: list[_Part] | str | None = None
+    summary: list[_Part] | None = None
+    encrypted_content: str | None = None
+    name: str | None = None
+    arguments: Any = None
+    error: Any = None
+
+
+class _Details(Struct):
+    cached_tokens: int | None = None
+    reasoning_tokens: int | None = None
+    reason: str | None = None
+
+
+class _Usage(Struct):
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    input_tokens_details: _Details | None = None
+    output_tokens_details: _Details | None = None
+
+
+class _Response(Struct):
+    status: str | None = None
+    output: list[Item] | None = None
+    usage: _Usage | None = None
+    incomplete_details: _Details | None = None
+    error: Any = None
+    error_code: Any = None
+
+
+class Event(Struct, gc=False):
+    type: str = ""
+    delta: Any = None
+    item_id: str | None = None
+    item: Item | None = None
+    response: _Response | None = None
+    error: Any = None
+    error_code: Any = None
+
+
+class Failure(Exception):
+    """Why a reply failed. The codes are those that the Supervisor adapter reports."""
+
+    def __init__(self, code: str, detail: str) -> None:
+        super().__init__(detail)
+        self.code = code
+
+
+_decoder = msgspec.json.Decoder(Event)
+
+
+class ResponsesReply:
+    def __init__(self, model: str, names: WireNames) -> None:
+        self.over = False
+        self._model = model
+        self._names = names
+        self._chunks = ChunkDecoder(_decoder)
+        self._pieces: list[tuple[type[Text] | type[Thinking], str]] = []  # not yet events
+        self._streamed: set[str | None] = set()  # the ids of items that came as deltas
+        self._spoke = False
+        self._break = ""  # what parts the next text from the message before it
+        self._calls: list[RequestedCall] = []
+        self._reasoning: list[Reasoning] = []
+        self._argument_chars = self._reasoning_chars = 0
+        self._outcome: Finish | Failure = Failure("transport", "its stream ended before its answer")
+
+    def feed(self, frames: list[Frame]) -> list[ModelEvent]:
+        """The text of all the frames comes as one event."""
+        try:
+            for name, data in frames:
+                if data and not self.over and not data.startswith(b"[DONE]"):
+                    self._take(name.decode(errors="replace"), data)
+        except Failure as failure:  # the text before it still counts
+            self._outcome, self.over = failure, True
+        pieces, self._pieces = self._pieces, []
+        runs = groupby(pieces, lambda piece: piece[0])
+        return [kind("".join(text for _, text in run)) for kind, run in runs]
+
+    def feed_whole(self, body: bytes) -> list[ModelEvent]:
+        return self.feed([(b"response.completed", b'{"response":%b}' % body)])
+
+    def finish(self) -> Finish:
+        if isinstance(self._outcome, Failure):
+            raise ModelError(self._describe(self._outcome))
+        return self._outcome
+
+    def _describe(self, failure: Failure) -> str:
+        return f"Model '{self._model}' failed: {failure}"
+
+    def _decode(self, data: bytes) -> Event | None:
+        try:
+            return self._chunks.decode(data)
+        except ModelError as error:
+            raise Failure("transport", str(error)) from None
+
+    def _take(self, name: str, data: bytes) -> None:
+        if (event := self._decode(data)) is None:
+            return
+        match name or event.type:
+            case "response.output_text.delta" | "response.refusal.delta":
+                self._take_delta(Text, event)
+            case "response.reasoning_summary_text.delta" | "response.reasoning_text.delta":
+                self._take_delta(Thinking, event)
+            case "response.output_item.done" if event.item:
+                self._take_item(event.item)
+            case "response.completed":
+                self._end(event.response or _Response())
+            case "response.incomplete":
+                self._end(replace(event.response or _Response(), status="incomplete"))
+            case "response.failed":
+                raise Failure("upstream_failed", reason_in(event.response and event.response.error))
+            case kind if kind == "error" or event.error or event.error_code:
+                raise Failure("upstream_unknown", Refusal.parse(200, data).message)
+        if len(self._streamed) + len(self._reasoning) > MAX_ITEMS:
+            raise Failure("transport", f"its reply has over {MAX_ITEMS} items")
+
+    def _take_delta(self, kind: type[Text] | type[Thinking], event: Event) -> None:
+        if event.delta and isinstance(event.delta, str):
+            self._streamed.add(event.item_id)
+            self._add(kind, event.delta)
+
+    def _add(self, kind: type[Text] | type[Thinking], text: str) -> None:
+        if text and kind is Text:
+            text, self._break, self._spoke = self._break + text, "", True
+        if text:
+            self._pieces.append((kind, text))
+
+    def _take_item(self, item: Item) -> None:
+        streamed = item.id in self._streamed or None in self._streamed
+        self._streamed.discard(None)  # deltas that name no item belong to the next that ends
+        if item.type == "message":
+            self._add(Text, "" if streamed else _text(item.content, ""))
+            self._break = STEP_BREAK if self._spoke else ""
+        elif item.type == "reasoning":
+            text = _text(item.summary or item.content, STEP_BREAK)
+            self._add(Thinking, "" if streamed else text)
+            self._keep_reasoning(text, item.encrypted_content or "")
+        elif item.type == "function_call":
+            self._keep_call(item)
+
+    def _keep_reasoning(self, text: str, encrypted: str) -> None:
+        self._reasoning_chars += len(text) + len(encrypted)
+        if self._reasoning_chars > MAX_REASONING_CHARS:
+            raise Failure("transport", f"its reasoning is over {MAX_REASONING_CHARS} characters")
+        if text or encrypted:
+            signer = encrypted and issuer(self._model)
+            self._reasoning.append(Reasoning(text, encrypted=encrypted, issuer=signer))
+
+    def _keep_call(self, item: Item) -> None:
+        written = item.arguments or ""
+        arguments = written if isinstance(written, str) else to_json(written)
+        self._calls.append(RequestedCall(self._names.ours(item.name or ""), arguments))
+        self._argument_chars += len(arguments)
+        if self._argument_chars > MAX_ARGUMENT_CHARS or len(self._calls) > MAX_CALLS:
+            limits = f"{MAX_CALLS} calls or {MAX_ARGUMENT_CHARS} characters"
+            raise Failure("transport", f"its tool calls are over the limit of {limits}")
+
+    def _end(self, response: _Response) -> None:
+        if response.error or response.error_code or response.status in ("failed", "cancelled"):
+            raise Failure("upstream_failed", reason_in(response.error or response.error_code))
+        # The last event repeats every item, and is read for the kinds that have not come before.
+        came = {"message": self._spoke, "function_call": self._calls, "reasoning": self._reasoning}
+        for item in [item for item in response.output or () if not came.get(item.type, True)]:
+            self._take_item(item)
+        reason: FinishReason = "stop"
+        if response.status == "incomplete":
+            filtered = (response.incomplete_details or _Details()).reason == "content_filter"
+            reason = "content_filter" if filtered else "length"
+        usage = _usage(response.usage or _Usage())
+        self._outcome = Finish(reason, tuple(self._calls), tuple(self._reasoning), usage)
+        self.over = True
+
+
+def issuer(model: str) -> str:
+    """Names the protocol too: the same model would refuse these items in a chat request."""
+    return f"{model}/responses"
+
+
+def reason_in(error: object) -> str:
+    return Refusal.parse(200, to_json({"error": error or "it gave no reason"}).encode()).message
+
+
+def _text(parts: list[_Part] | str | None, between: str) -> str:
+    if isinstance(parts, str):
+        return parts
+    return between.join(part.text or part.refusal or "" for part in parts or ())
+
+
+def _usage(usage: _Usage) -> Usage:
+    return Usage(
+        usage.input_tokens or 0,
+        usage.output_tokens or 0,
+        (usage.input_tokens_details or _Details()).cached_tokens or 0,
+        (usage.output_tokens_details or _Details()).reasoning_tokens or 0,
+    )
