@@ -55,7 +55,9 @@ class SkillLibrary:
         except (WorkspaceError, TimeoutError) as error:
             log.warning(f"cannot read the skills in {self._volume}: {str(error) or 'timed out'}")
             return
-        fetched = {folder: data for folder, data in zip(folders, files, strict=True) if data}
+        fetched = {
+            folder: data for folder, data in zip(folders, files, strict=True) if data is not None
+        }
         self.in_volume = await in_thread(self._parse_volume, workspace, fetched)
 
     def _parse_volume(self, workspace: Workspace, fetched: dict[str, bytes]) -> list[Skill]:
