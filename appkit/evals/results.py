@@ -1,4 +1,4 @@
-"""What an eval run found. The structs encode to the JSON report as they are."""
+"""What an eval run found. Fields encode to the names that the JSON report has."""
 
 from collections.abc import Sequence
 from typing import Any, Literal

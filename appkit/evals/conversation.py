@@ -1,0 +1,96 @@
+"""An eval's turns with the app. However a turn ends, its run is not left going."""
+
+import asyncio
+import random
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from appkit.client import ApiError, Chat, Client
+from appkit.evals.results import Call, Turn
+
+CANCEL_SECONDS = 10
+BUSY_WAIT_SECONDS = 0.2
+
+Approve = bool | Callable[[str, dict[str, Any]], bool]
+
+
+@dataclass
+class Conversation:
+    client: Client
+    agent: str
+    mlflow_run_id: str | None
+    turn_seconds: float | None
+    thread_id: str | None = None
+    turns: list[Turn] = field(default_factory=list)
+    trace_ids: list[str] = field(default_factory=list)
+    infra_failure: bool = False  # a turn failed in a way that another attempt may not
+    _opening: asyncio.Task[Chat] | None = None
+
+    async def send(self, message: str, approve: Approve) -> None:
+        def decide(pending: dict[str, Any]) -> bool:
+            return approve(pending["tool_name"], pending["args"]) if callable(approve) else approve
+
+        problem: str | None = "the turn was cut short"
+        try:
+            async with asyncio.timeout(self.turn_seconds):
+                chat = await self._start(message)
+                await chat.finish(decide)
+            problem = _problem(chat)
+            self.infra_failure |= chat.status == "failed" or chat.reason == "interrupted"
+        except ApiError as error:
+            problem = str(error)
+            self.infra_failure |= not 400 <= error.status < 500
+        except TimeoutError:
+            problem = f"the turn took over {self.turn_seconds} s. To allow more, set a timeout."
+            self.infra_failure = True
+        finally:
+            self._record(message, await self._settle(), problem)
+
+    async def _start(self, message: str) -> Chat:
+        """Waits its turn when more evals run at once than the app allows one user."""
+        while True:
+            self._opening = asyncio.create_task(
+                self.client.chat(
+                    message,
+                    agent=self.agent,
+                    thread_id=self.thread_id,
+                    mlflow_run_id=self.mlflow_run_id,
+                )
+            )
+            try:  # shielded, because only the reply tells which run there is to cancel
+                return await asyncio.shield(self._opening)
+            except ApiError as error:
+                if error.status != 429:
+                    raise
+            await asyncio.sleep(BUSY_WAIT_SECONDS * random.uniform(0.5, 1.5))
+
+    async def _settle(self) -> Chat | None:
+        """Cancel the run if it is unfinished: it would outlive its connection, and hold a slot."""
+        assert self._opening
+        chat = None
+        with suppress(ApiError, TimeoutError):
+            async with asyncio.timeout(CANCEL_SECONDS):
+                chat = await self._opening
+                if not chat.status:
+                    await chat.cancel()
+                    await chat.finish()
+        if chat and not chat.status:
+            chat.disconnect()
+        return chat
+
+    def _record(self, message: str, chat: Chat | None, problem: str | None) -> None:
+        if chat is None:
+            self.turns.append(Turn(message, "", [], problem))
+            return
+        calls = [Call(use.name, use.args, use.output) for use in chat.tool_calls]
+        self.turns.append(Turn(message, (chat.messages or [""])[-1], calls, problem))
+        self.thread_id = chat.thread_id or self.thread_id
+        self.trace_ids += [chat.trace_id] if chat.trace_id else []
+
+
+def _problem(chat: Chat) -> str | None:
+    if chat.status == "incomplete":
+        return f"the answer is incomplete: {chat.reason}"
+    return chat.error or (None if chat.status == "completed" else "the run failed")

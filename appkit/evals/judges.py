@@ -1,0 +1,88 @@
+"""`t.judge`: a model scores the last reply."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from appkit.core.errors import ConfigError
+from appkit.core.settings import env
+from appkit.core.threads import in_thread
+from appkit.evals.assertions import Handle
+
+if TYPE_CHECKING:
+    from appkit.evals.scorer import Scorer
+
+
+def is_judge_configured() -> bool:
+    """Whether the run has a judge model, from `--judge-model` or APPKIT_JUDGE_MODEL."""
+    return env("APPKIT_JUDGE_MODEL") is not None
+
+
+class Question(NamedTuple):
+    name: str
+    variables: Mapping[str, object]  # for the prompt, beside `input` and `output`
+    prompt: tuple[str, Mapping[str, float]] | None = None  # a custom one, and its choices' scores
+
+
+class Judge:
+    """Each score is from 0 to 1, and passes from 0.5 unless `.at_least` says otherwise."""
+
+    def __init__(self, ask: Callable[[Question], Awaitable[Handle]]) -> None:
+        self._ask = ask
+
+    def factuality(self, expected: str) -> Awaitable[Handle]:
+        """How well the reply's facts agree with this reference answer."""
+        return self._ask(Question("factuality", {"expected": _text("factuality", expected)}))
+
+    def closed_qa(self, criteria: str) -> Awaitable[Handle]:
+        """Whether the reply meets the criteria."""
+        return self._ask(Question("closedQA", {"criteria": _text("closed_qa", criteria)}))
+
+    def custom(
+        self,
+        *,
+        name: str,
+        prompt_template: str,
+        choice_scores: Mapping[str, float],
+        expected: object = None,
+    ) -> Awaitable[Handle]:
+        """The template is Mustache, with `{{input}}`, `{{output}}` and `{{expected}}`."""
+        if not choice_scores or not all(
+            isinstance(choice, str) and 0 <= score <= 1 for choice, score in choice_scores.items()
+        ):
+            raise ConfigError("choice_scores must map each choice, as text, to a score of 0 to 1.")
+        return self._ask(Question(name, {"expected": expected}, (prompt_template, choice_scores)))
+
+
+class JudgeModel:
+    """Shared by a run's evals. It imports nothing and calls no one until the first question."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._scorer: Scorer | None = None
+        self._loading = asyncio.Lock()
+
+    async def score(self, question: Question, message: str, reply: str) -> tuple[float, str | None]:
+        """The score and its rationale."""
+        async with self._loading:
+            self._scorer = self._scorer or await in_thread(self._load)
+        return await self._scorer.score(question, message, reply)
+
+    def _load(self) -> "Scorer":
+        if not (model := env("APPKIT_JUDGE_MODEL")):
+            raise ConfigError(
+                "t.judge needs a model. Pass --judge-model or set APPKIT_JUDGE_MODEL, or guard "
+                "the call with is_judge_configured()."
+            )
+        try:
+            from appkit.evals.scorer import Scorer
+        except ModuleNotFoundError:
+            raise ConfigError('Judges need an extra: pip install ".[judges]" in a clone.') from None
+        return Scorer(model, self._root)
+
+
+def _text(judge: str, value: object) -> object:
+    if value is None or value == "":  # a missing expectation, which the model would judge anyway
+        raise ConfigError(f"t.judge.{judge} was given nothing to judge the reply by.")
+    return value

@@ -1,0 +1,138 @@
+"""Runs evals against an app: one case for each eval, or for each row of its dataset."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from pathlib import Path
+
+from appkit.client import Client
+from appkit.core.errors import AppKitError
+from appkit.evals.context import EvalContext, Skipped
+from appkit.evals.conversation import Conversation
+from appkit.evals.datasets import Row, read_dataset
+from appkit.evals.definition import Eval
+from appkit.evals.discovery import EvalFile
+from appkit.evals.judges import JudgeModel
+from appkit.evals.results import Assertion, EvalResult, Skip
+from appkit.registry.importer import fault_of
+from appkit.workspace import http
+
+CONCURRENCY = 4
+TURN_SECONDS = 120  # where no timeout is set, so that a stuck app cannot hang the run
+
+
+@dataclass
+class Case:
+    id: str
+    file: EvalFile
+    definition: Eval
+    row: Row
+
+
+async def cases_of(file: EvalFile) -> list[Case | EvalResult]:
+    """An eval that cannot be loaded, or cannot have its rows, is a failed result at once."""
+    definition = file.definition
+    if not isinstance(definition, Eval):
+        return [EvalResult(id=file.id, assertions=[], passed=False, error=str(definition))]
+    rows = [Row({}, None)]
+    try:
+        if definition.dataset:
+            rows = await read_dataset(definition.dataset, file.path.parent)
+    except AppKitError as error:
+        about = definition.description
+        return [
+            EvalResult(id=file.id, description=about, assertions=[], passed=False, error=str(error))
+        ]
+    return [
+        Case(
+            f"{file.id} [row {i}/{len(rows)}]" if len(rows) > 1 else file.id, file, definition, row
+        )
+        for i, row in enumerate(rows, 1)
+    ]
+
+
+@dataclass(kw_only=True)
+class Runner:
+    root: Path
+    client: Client
+    judge: JudgeModel
+    concurrency: int | None
+    timeout_ms: int | None
+    retries: int
+    strict: bool
+    mlflow_run_id: str | None
+    on_result: Callable[[EvalResult], None]
+
+    async def run(self, cases: Sequence[Case | EvalResult]) -> list[EvalResult]:
+        """The results in the order of `cases`, whichever ends first."""
+        results: dict[int, EvalResult] = {}
+        waiting = enumerate(cases)
+
+        async def work() -> None:
+            for index, case in waiting:
+                results[index] = await self._settle(case) if isinstance(case, Case) else case
+                self.on_result(results[index])
+
+        limits = [case.file.config.max_concurrency for case in cases if isinstance(case, Case)]
+        concurrency = self.concurrency or min(filter(None, limits), default=CONCURRENCY)
+        async with asyncio.TaskGroup() as workers:
+            for _ in range(min(concurrency, len(cases))):
+                workers.create_task(work())
+        return [results[index] for index in range(len(cases))]
+
+    async def _settle(self, case: Case) -> EvalResult:
+        """A wrong answer is the finding, and is never tried again."""
+        result = await self._attempt(case)
+        for retry in range(1, self.retries + 1):
+            if result.passed or not (result.error or result.infra_failure):
+                break
+            await asyncio.sleep(http.backoff(min(retry, http.MAX_ATTEMPTS - 1)) or 0)
+            result = await self._attempt(case)
+        return result
+
+    async def _attempt(self, case: Case) -> EvalResult:
+        definition = case.definition
+        timeout_ms = definition.timeout_ms or self.timeout_ms or case.file.config.timeout_ms
+        conversation = Conversation(
+            self.client,
+            definition.agent or case.file.agent,
+            self.mlflow_run_id,
+            turn_seconds=None if timeout_ms else TURN_SECONDS,
+        )
+        t = EvalContext(conversation, self.judge, deepcopy(case.row))
+        ending = await self._play(case, t, timeout_ms)
+        missed = any(not a.passed and (self.strict or a.severity == "gate") for a in t.assertions)
+        passed = isinstance(ending, Skip) or not (ending or missed)
+        return EvalResult(
+            id=case.id,
+            description=definition.description,
+            assertions=t.assertions,
+            passed=passed,
+            skipped=ending if isinstance(ending, Skip) else None,
+            error=ending if isinstance(ending, str) else None,
+            infra_failure=conversation.infra_failure,
+            trace_id=conversation.trace_ids[-1] if conversation.trace_ids else None,
+            trace_ids=conversation.trace_ids,
+            turns=[] if passed else conversation.turns,
+        )
+
+    async def _play(self, case: Case, t: EvalContext, timeout_ms: int | None) -> Skip | str | None:
+        """Run the eval's function. Gives its error, as text, if it has one."""
+        deadline = asyncio.timeout(timeout_ms / 1000 if timeout_ms else None)
+        try:
+            async with deadline:
+                await case.definition.test(t)
+            t.require_awaited()
+        except Skipped as skipped:
+            return Skip(str(skipped) or None)
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            task = asyncio.current_task()
+            if task and task.cancelling():  # the whole run is being stopped
+                raise
+            fault = str(fault_of(error, self.root, case.file.path))
+            if isinstance(error, AssertionError):  # a finding, like any other missed gate
+                t.assertions.append(Assertion("assert", "gate", False, detail=fault))
+            elif not deadline.expired():
+                return fault
+        return f"eval timed out after {timeout_ms}ms" if deadline.expired() else None

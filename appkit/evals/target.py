@@ -1,0 +1,157 @@
+"""The app under evaluation: finding it, or starting it."""
+
+import asyncio
+import os
+import signal
+import sys
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
+from pathlib import Path
+from shutil import rmtree
+from tempfile import mkdtemp
+
+import aiohttp
+import structlog
+from yarl import URL
+
+from appkit.client import ApiError, Client
+from appkit.core.errors import ConfigError
+from appkit.core.settings import env
+from appkit.core.threads import in_thread
+from appkit.evals.access import APPS_DOMAIN, headers_for
+from appkit.evals.definition import EvalConfig, WebServer
+from appkit.plugins.agents import Agents
+from appkit.plugins.project import load_app
+from appkit.testing import serving
+from appkit.tracing.logs import configure_logs
+from appkit.web.identity import is_loopback
+from appkit.workspace import http
+
+PROBE_SECONDS = 30
+POLL_SECONDS = 0.2
+STOP_SECONDS = 15
+
+
+@asynccontextmanager
+async def connect(
+    root: Path,
+    url: str | None,
+    config: EvalConfig,
+    headers: Mapping[str, str],
+    say: Callable[[str], None],
+) -> AsyncIterator[Client]:
+    """A client of an app that has answered it. What is started here is stopped on the way out."""
+    server = config.web_server
+    default = f"http://localhost:{env('DATABRICKS_APP_PORT') or 8000}"
+    address = _parse(url or config.base_url or (server and server.url) or default)
+    running: AbstractAsyncContextManager[URL | None] = nullcontext()
+    if server:
+        running = _command(server, _parse(server.url) if server.url else address, root, say)
+    elif not url and is_loopback(address.host or "") and not await _listening(address):
+        say(f"Nothing listens at {address}. Starting the project's app.")
+        running = _project_app(root)
+    async with running as started:
+        address = started or address
+        client = Client(str(address), await headers_for(address, headers))
+        await _probe(client)
+        yield client
+
+
+def _parse(url: str) -> URL:
+    try:
+        return Client(url).url
+    except ValueError as error:
+        raise ConfigError(f"'{url}' is not a URL: {error}") from None
+
+
+async def _listening(url: URL) -> bool:
+    """Whether anything answers there, in whatever way."""
+    try:
+        async with asyncio.timeout(PROBE_SECONDS), await http.send("GET", url):
+            return True
+    except http.NETWORK_ERRORS as error:
+        return not isinstance(error, aiohttp.ClientConnectorError)
+
+
+async def _probe(client: Client) -> None:
+    """One message for an app that is down or refuses us, in place of one for each eval."""
+    try:
+        async with asyncio.timeout(PROBE_SECONDS):
+            await client.request("GET", "threads", params={"limit": 1, "view": "summary"})
+    except TimeoutError:
+        raise ConfigError(f"{client.url} did not answer in {PROBE_SECONDS} s.") from None
+    except ApiError as error:
+        if not error.status:
+            raise ConfigError(f"{error}\nStart the app, or check --url.") from None
+        advice = "Check that --url names an appkit app."
+        if error.status in (302, 401, 403):
+            advice = "Pass its credentials with --header 'Authorization: Bearer ...'."
+            if (client.url.host or "").endswith(APPS_DOMAIN):
+                advice = "Databricks Apps needs CAN USE and OAuth, not a personal access token."
+        raise ConfigError(f"{client.url} answered {str(error)[:200]}\n{advice}") from None
+
+
+@asynccontextmanager
+async def _project_app(root: Path) -> AsyncIterator[URL]:
+    """In this process, so that it cannot outlive the run, and with threads in a scratch store."""
+    configure_logs(production=False)
+    structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("warning"))
+    app = await in_thread(load_app, root)
+    for plugin in app.plugins:
+        if isinstance(plugin, Agents):
+            plugin.thread_store = None
+    async with serving(app) as client:
+        yield client.url
+
+
+@asynccontextmanager
+async def _command(
+    server: WebServer, url: URL, root: Path, say: Callable[[str], None]
+) -> AsyncIterator[None]:
+    if await _listening(url):
+        if not server.reuse_existing:
+            raise ConfigError(f"Something already listens at {url}, and reuse_existing is False.")
+        yield
+        return
+    say(f"Starting: {server.command}")
+    scratch = await in_thread(mkdtemp)
+    process = await asyncio.create_subprocess_shell(
+        server.command,
+        cwd=root,
+        env={**os.environ, "APPKIT_DATABASE_URL": f"sqlite:///{scratch}/threads.db"},
+        stdin=asyncio.subprocess.DEVNULL,
+        stdout=sys.stderr,
+        start_new_session=True,
+    )
+    try:
+        await _await_ready(process, url, server.timeout_ms)
+        yield
+    finally:
+        await _stop(process)
+        await in_thread(rmtree, scratch, True)
+
+
+async def _await_ready(process: asyncio.subprocess.Process, url: URL, timeout_ms: int) -> None:
+    try:
+        async with asyncio.timeout(timeout_ms / 1000):
+            while not await _listening(url):
+                if process.returncode is not None:
+                    raise ConfigError(f"web_server's command exited with {process.returncode}.")
+                await asyncio.sleep(POLL_SECONDS)
+    except TimeoutError:
+        raise ConfigError(f"web_server did not answer at {url} in {timeout_ms}ms.") from None
+
+
+async def _stop(process: asyncio.subprocess.Process) -> None:
+    """The shell and all that it started. The shell may go first, so the group is what counts."""
+    if sys.platform == "win32":
+        ending = await asyncio.create_subprocess_shell(f"taskkill /T /F /PID {process.pid}")
+        await ending.wait()
+        return
+    with suppress(ProcessLookupError, PermissionError):  # macOS, for a group of zombies
+        os.killpg(process.pid, signal.SIGTERM)
+        for _ in range(int(STOP_SECONDS / POLL_SECONDS)):
+            await asyncio.sleep(POLL_SECONDS)
+            os.killpg(process.pid, 0)
+        os.killpg(process.pid, signal.SIGKILL)
+    await process.wait()

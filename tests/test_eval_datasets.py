@@ -1,0 +1,120 @@
+"""Evals that run once for each row of a file or a table."""
+
+import json
+
+import pytest
+
+from appkit import create_agent
+from tests.standin.sql import WAREHOUSE_ID, Warehouse
+from tests.support import write
+from tests.test_evals import Puppet, eval_file, evals, run_json
+
+REPLAY = """
+    for turn in user_turns(t.input):
+        await t.send(turn)
+    t.check(t.reply, equals((t.expected or {"reply": ""})["reply"]))
+"""
+
+
+def inputs(*said):
+    messages = [{"role": "user", "content": content} for content in said]
+    return {"messages": [{"role": "assistant", "content": "Ignored."}, *messages]}
+
+
+def line(reply, *said):
+    row = {"inputs": inputs(*said), "expectations": {"reply": reply}, "weight": float("nan")}
+    return json.dumps(row, ensure_ascii=False)
+
+
+@pytest.fixture
+def warehouse():
+    return Warehouse()
+
+
+@pytest.fixture
+def services(warehouse):
+    return [warehouse]
+
+
+@pytest.fixture
+async def url(serve):
+    return str((await serve(create_agent(instructions="Obey.", model=Puppet()))).url)
+
+
+def datasets(root, **files):
+    for name, content in files.items():
+        write(root, {f"server/agents/agent/evals/{name}.jsonl": content})
+        evals(root, **{name: eval_file(REPLAY, f"dataset={{'file': '{name}.jsonl'}}")})
+
+
+async def test_each_row_of_a_file_has_its_own_thread_and_result(url, tmp_path):
+    parts = [{"type": "text", "text": "é\u2028"}]
+    rows = [line("a+b", "a", "b"), "", line("é\u2028", parts), line("right", "wrong")]
+    datasets(tmp_path, rows="\r\n".join(rows).encode("utf-8-sig"))
+    evals(tmp_path, first=eval_file(REPLAY, "dataset={'file': 'rows.jsonl', 'limit': 1}"))
+
+    _, results, _ = await run_json(tmp_path, "--url", url)
+
+    assert {name: result["passed"] for name, result in results.items()} == {
+        "first": True,
+        "rows [row 1/3]": True,
+        "rows [row 2/3]": True,
+        "rows [row 3/3]": False,
+    }
+
+
+async def test_a_dataset_that_cannot_be_read_fails_its_eval_and_says_why(url, tmp_path):
+    good = line("a", "a") + "\n\n"
+    datasets(
+        tmp_path,
+        cut=good + '{"inputs": {',
+        bare=good + '{"messages": []}',
+        misspelt=good + '{"inputs": {}, "expected": {}}',
+        listed=good + '{"inputs": {}, "expectations": []}',
+        latin=(good + line("é", "é")).encode("latin-1"),
+        empty="",
+    )
+    evals(
+        tmp_path,
+        missing=eval_file(REPLAY, "dataset={'file': 'missing.jsonl'}"),
+        no_warehouse=eval_file(REPLAY, "dataset={'table': 'a.b.c'}"),
+        not_a_table=eval_file(REPLAY, "dataset={'table': 'a.b.c; DROP TABLE a.b.c'}"),
+    )
+
+    code, results, _ = await run_json(tmp_path, "--url", url)
+
+    assert code == 1
+    for name, error in {
+        "cut": "cut.jsonl:3: ",
+        "bare": 'bare.jsonl:3: there is no "inputs" object',
+        "misspelt": 'misspelt.jsonl:3: "expected" is not read',
+        "listed": 'listed.jsonl:3: "expectations" is not an object',
+        "latin": "latin.jsonl:3: this is not UTF-8",
+        "empty": "empty.jsonl has no rows",
+        "missing": "missing.jsonl: No such file",
+        "no_warehouse": "needs --warehouse-id",
+        "not_a_table": "Write catalog.schema.table",
+    }.items():
+        assert error in results[name]["error"]
+
+
+async def test_a_table_is_read_to_its_last_chunk(url, workspace, warehouse, tmp_path):
+    warehouse.chunk_rows = 2
+    warehouse.db.execute("ATTACH ':memory:' AS prod; CREATE SCHEMA prod.qa")
+    warehouse.db.execute("CREATE TABLE prod.qa.cases (inputs TEXT, expectations TEXT)")
+    rows = [(json.dumps(inputs(word)), json.dumps({"reply": word})) for word in "abcd"]
+    warehouse.db.executemany("INSERT INTO prod.qa.cases VALUES (?, ?)", [*rows, ("[]", None)])
+    evals(
+        tmp_path,
+        all=eval_file(REPLAY, "dataset={'table': 'prod.qa.cases'}"),
+        some=eval_file(REPLAY, "dataset={'table': 'prod.qa.cases', 'limit': 3}"),
+        gone=eval_file(REPLAY, "dataset={'table': 'prod.qa.gone'}"),
+    )
+
+    _, results, _ = await run_json(tmp_path, "--url", url, "--warehouse-id", WAREHOUSE_ID)
+
+    assert "The query failed" in results.pop("gone")["error"]
+    assert [name for name, result in results.items() if result["passed"]] == [
+        *(f"all [row {i}/5]" for i in range(1, 6)),
+        *(f"some [row {i}/3]" for i in range(1, 4)),
+    ]
