@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 MAX_TEXTS = 50
 MAX_CHARS = 150_000  # of all the texts in one request
 # The processor time that a text may take: several times what prose of its length needs.
-SECONDS_PER_TEXT = 0.05
+SECONDS_PER_TEXT = 0.5  # enough for a garbage collection that happens to fall in it
 SECONDS_PER_CHAR = 20e-6
 PAUSE_EVERY_SECONDS = 0.001
 
@@ -46,7 +46,7 @@ class Block(Struct):
 
 
 def markdown_route() -> web.RouteDef:
-    workers = Workers()
+    workers = Workers(per_user=1)
 
     async def markdown(request: web.Request) -> web.Response:
         user_id = get_caller(request).user_id
@@ -104,7 +104,8 @@ def _parser() -> "MarkdownIt":
     parser.enable(["table", "strikethrough"])
     # One definition can be used without end, and would tie a text's blocks to each other.
     parser.disable("reference")
-    parser.block.ruler.before("table", "budget", _check_budget)
+    for_each_line = ["paragraph", "blockquote", "list"]  # the chains that end a block, or a table
+    parser.block.ruler.before("table", "budget", _check_budget, {"alt": for_each_line})
     parser.inline.ruler.before("text", "budget", _check_budget)
     parser.validateLink = lambda url: url.lower().startswith(_SCHEMES)  # type: ignore[method-assign]
     parser.add_render_rule("link_open", _link)

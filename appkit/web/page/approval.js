@@ -6,19 +6,20 @@ import { showProblem } from "./notices.js";
 import { fields, revealed } from "./values.js";
 
 const EFFECTS = {
-  write: "writes data",
-  update: "changes data",
-  destructive: "may not be possible to undo",
+  write: "It writes data.",
+  update: "It changes data.",
+  destructive: "This may be impossible to undo.",
 };
 
 /** `call` has the arguments digit for digit, which the event's parsed copy may not. */
 export function approvalCard(event, call) {
-  const effect = EFFECTS[event.annotations.effect];
+  // The second half of a double click may land on the next request, which no one has read.
+  const choice = (decision) => ({ onclick: ({ detail }) => detail < 2 && decide(decision) });
   const actions = h(
     "fieldset.actions",
     {},
-    h("button.button", { onclick: () => decide("deny") }, "Deny"),
-    h("button.button.primary", { onclick: () => decide("approve") }, "Approve"),
+    h("button.button", choice("deny"), "Deny"),
+    h("button.button.primary", choice("approve"), "Approve"),
   );
 
   async function decide(decision) {
@@ -42,7 +43,7 @@ export function approvalCard(event, call) {
       {},
       `${call.agent ? `The ${call.agent}` : "The"} agent wants to run `,
       h("code", {}, revealed(call.name)),
-      effect ? `, which ${effect}.` : ".",
+      `. ${EFFECTS[event.annotations.effect] ?? ""}`,
     ),
     Object.keys(call.args).length > 0 && fields(call.args),
     actions,

@@ -3,6 +3,8 @@
 import { byId, h } from "./dom.js";
 import { offerSkills, skillsHandle } from "./skills.js";
 
+const LAST_AGENT = "appkit.agent"; // a reload in mid-answer must not change who is asked next
+
 const input = byId("message");
 const picker = byId("agent");
 const sendButton = byId("send");
@@ -23,7 +25,7 @@ export class Composer {
       stop();
       this.focus();
     };
-    picker.onchange = () => this.#showAgent();
+    picker.onchange = () => this.choose(picker.value);
     input.oninput = () => this.#refresh();
     input.onkeydown = (event) => {
       if (event.isComposing) return;
@@ -43,12 +45,14 @@ export class Composer {
   offer({ agents, defaultAgent, skills }) {
     this.#skills = skills;
     picker.replaceChildren(...agents.map((id) => h("option", { value: id }, id)));
-    this.choose(defaultAgent);
+    picker.value = defaultAgent ?? agents[0];
+    this.choose(sessionStorage.getItem(LAST_AGENT));
   }
 
   /** An agent that the app no longer has changes nothing. */
   choose(agent) {
     if ([...picker.options].some(({ value }) => value === agent)) picker.value = agent;
+    sessionStorage.setItem(LAST_AGENT, picker.value);
     this.#showAgent();
   }
 

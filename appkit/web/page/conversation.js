@@ -106,7 +106,7 @@ export class Conversation {
       }
     }
     scrollToEnd();
-    this.#update({ title, agent: stored.findLast(({ outcome }) => outcome)?.outcome.agent });
+    this.#update({ title, agent: stored.at(-1)?.outcome?.agent });
   }
 
   async #follow({ streamId, events }, turn, agent) {

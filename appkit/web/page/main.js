@@ -21,10 +21,10 @@ async function start() {
     const config = await request("GET", "config");
     byId("app-name").textContent = appName = config.appName || appName;
     composer.offer(config.plugins.agents);
-    if (!config.plugins.agents.agents.length) throw new Error("Add one under server/agents/.");
+    if (!config.plugins.agents.agents.length) throw new Error("The app has no agents.");
   } catch (error) {
     const hint = error.status === 404 ? "Add Agents() to the app's plugins." : error.message;
-    return showProblem(`No agent is available. ${hint}`);
+    return showProblem(`The chat cannot start. ${hint}`);
   }
   window.onhashchange = openThread;
   byId("new-chat").onclick = newChat;

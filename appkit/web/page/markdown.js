@@ -10,7 +10,7 @@ const MAX_TEXTS = 50; // the limits of one request
 const MAX_CHARS = 150_000;
 const OPEN_BLOCKS = 2; // "1. a\n\n2" is a list and a paragraph only until the next "." comes
 const PAUSE_MS = 80;
-const CHARS_PER_MS = 20; // so that one huge block is sent again less often
+const CHARS_PER_MS = 50; // so that one huge block is sent again less often
 const RETRY_MS = 2000;
 
 const trust = { createHTML: (html) => html };

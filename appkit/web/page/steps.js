@@ -62,7 +62,7 @@ export class ToolCard {
       {},
       this.#icon,
       h("span.name", {}, revealed(this.delegates ? name.slice(SUB_AGENT.length) : name)),
-      h("span.preview", {}, preview(args)),
+      h("span.preview", {}, revealed(preview(args))),
       this.#state,
       icon("chevron"),
     );
@@ -126,5 +126,5 @@ function section(title, ...content) {
 
 function preview(args) {
   const text = (value) => (typeof value === "string" ? value : JSON.stringify(value));
-  return Object.values(args).map(text).join(", ").slice(0, PREVIEW_CHARS);
+  return Object.values(args).map(text).join(", ").slice(0, PREVIEW_CHARS).toWellFormed();
 }

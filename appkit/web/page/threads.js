@@ -59,7 +59,8 @@ export class ThreadList {
 
   async #delete({ id, title }) {
     const text = `“${title}” and all its messages will be gone for good.`;
-    if (!(await ask({ title: "Delete this thread?", text, action: "Delete", danger: true }))) return;
+    const question = { title: "Delete this thread?", text, action: "Delete", danger: true };
+    if (!(await ask(question))) return;
     await this.#attempt("The thread was not deleted.", async () => {
       await request("DELETE", `threads/${id}`).catch((error) => {
         if (error.status !== 404) throw error;

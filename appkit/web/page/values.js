@@ -5,6 +5,8 @@ import { h } from "./dom.js";
 
 // Control and format characters, those that draw nothing, and every space but the ordinary one.
 const INVISIBLE = /((?![\n\t ])[\p{C}\p{Z}\p{Default_Ignorable_Code_Point}\u2800])/u;
+const SHORT_JSON_CHARS = 72;
+const MAX_CELLS = 20_000; // only rows that share few of their columns come to more
 const NUMBER = /^-?\d+(\.\d+)?(e[-+]?\d+)?$/i;
 
 const isObject = (value) =>
@@ -22,15 +24,20 @@ function codePoint(character) {
   return h("span.code-point", { title: "An invisible character" }, `U+${hex}`);
 }
 
-/** An object's names and values. Strings go without quotes, so that SQL and prose read well. */
+/** Strings go without quotes, so that SQL reads well, unless they could pass for another type. */
 export function fields(object) {
   const rows = Object.entries(object).flatMap(([name, value]) => [
     h("dt", {}, revealed(name)),
     typeof value === "string" && value.trim() && !isJson(value)
       ? h("dd", {}, revealed(value))
-      : h("dd.json", {}, revealed(JSON.stringify(value, null, 2))),
+      : h("dd.json", {}, revealed(asJson(value))),
   ]);
   return rows.length ? h("dl.fields", {}, rows) : h("p.empty", {}, "None");
+}
+
+function asJson(value) {
+  const indented = JSON.stringify(value, null, 2);
+  return indented.length > SHORT_JSON_CHARS ? indented : indented.replace(/\n */g, " ");
 }
 
 const isJson = (text) => parsed(text) !== undefined;
@@ -44,23 +51,27 @@ export function parsed(text) {
   }
 }
 
+/** A statement with no columns, such as an UPDATE, must not be summed up as "0 rows". */
 export function hasRows(value) {
-  return isObject(value) && Array.isArray(value.data) && value.data.every(isObject);
+  return Array.isArray(value?.data) && value.data.every(isObject) && value.columns?.length !== 0;
 }
 
 export function result(text) {
   const value = parsed(text);
   if (hasRows(value)) {
-    const { data, ...rest } = value;
-    return [table(data), Object.keys(rest).length > 0 && fields(rest)];
+    const { data, columns, ...rest } = value;
+    return [table(data, columns), Object.keys(rest).length > 0 && fields(rest)];
   }
-  const shown = value === undefined ? text : JSON.stringify(value, null, 2);
+  const shown = value === undefined ? text : asJson(value);
   return [shown ? h("pre.output", {}, shown) : h("p.empty", {}, "Empty")];
 }
 
-function table(rows) {
+/** `declared` gives the order, because JavaScript moves a key such as "2024" to the front. */
+function table(rows, declared) {
   if (!rows.length) return h("p.empty", {}, "No rows");
-  const columns = [...new Set(rows.flatMap(Object.keys))];
+  const names = [declared].flat().flatMap((column) => column?.name ?? []).map(String);
+  const columns = [...new Set([...names, ...rows.flatMap(Object.keys)])];
+  if (rows.length * columns.length > MAX_CELLS) return h("pre.output", {}, asJson(rows));
   const cells = rows.map((row) => columns.map((column) => cellText(row, column)));
   const numeric = columns.map((_, i) => cells.every((row) => !row[i] || NUMBER.test(row[i])));
   const line = (tag, texts) =>
