@@ -229,8 +229,7 @@ async def test_many_users_share_one_bounded_pool(reader):
     assert 1 <= len(set(backends)) <= 5
 
 
-async def test_a_new_connection_gets_a_new_token(reader, lakebase, monkeypatch):
-    monkeypatch.setattr("appkit.workspace.postgres.TOKEN_SECONDS", 0)
+async def test_a_new_connection_gets_a_new_token(reader, lakebase):
     await value(reader, "1")
     lakebase.expire()
     lakebase.disconnect()

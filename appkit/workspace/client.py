@@ -78,12 +78,13 @@ class Workspace:
             raise WorkspaceError(f"'{path}' is not an API path such as /api/2.0/..., with no '..'.")
         method = method.upper()
         repeatable = repeatable or method in ("GET", "HEAD")
+        options = {"json": json, "data": data, "middlewares": () if repeatable else (_send_once,)}
         for attempt in count(1):
             login = await self.login()
             url = login.host.with_path(path).with_query(_query(params or {}))
             sent = {**login.headers, **(headers or {})}
             try:
-                response = await http.send(method, url, json=json, data=data, headers=sent)
+                response = await http.send(method, url, headers=sent, **options)
                 if response.status < 300:
                     return response
                 refusal = await http.Refusal.read(response)
@@ -95,7 +96,7 @@ class Workspace:
             if wait is None:
                 break
             await asyncio.sleep(wait)
-        doubt = "" if again or not (refusal.transient or refusal.status == 0) else IN_DOUBT
+        doubt = IN_DOUBT if not again and (refusal.transient or not refusal.status) else ""
         raise WorkspaceError(self.explain(refusal, scope) + doubt, refusal.status, refusal.code)
 
     def _user_token(self) -> str | None:
@@ -122,6 +123,18 @@ class Workspace:
         if refusal.status == 403:
             return f"{text} (The app's own identity needs permission on this resource.)"
         return text
+
+
+async def _send_once(
+    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    """aiohttp repeats a PUT or a DELETE by itself, if it sees one of these errors."""
+    try:
+        return await send(request)
+    except aiohttp.ClientConnectorError:
+        raise
+    except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
+        raise aiohttp.ClientConnectionError(str(error)) from error
 
 
 def _query(params: Mapping[str, Any]) -> dict[str, Any]:

@@ -33,6 +33,7 @@ async def open_pool(address: PostgresAddress) -> AsyncIterator["asyncpg.Pool[Any
 
     pool = await asyncpg.create_pool(
         **address.options,
+        connect=address.connect,
         min_size=0,
         max_size=POOL_SIZE,
         max_inactive_connection_lifetime=IDLE_SECONDS,
