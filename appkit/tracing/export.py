@@ -23,6 +23,8 @@ from appkit.tracing.content import Content, environment_secrets
 from appkit.tracing.recording import RecordedSpan, RecordedTurn
 from appkit.tracing.tracking import Destination
 
+PREVIEW_CHARS = 1000
+
 _RESOURCE = Resource({"service.name": "appkit-agents"})
 
 
@@ -70,12 +72,14 @@ class _TraceBuilder:
         }
         if turn.source_run:
             metadata["mlflow.sourceRun"] = turn.source_run
+        answer: Any = turn.outputs
         info = TraceInfo(
             self._trace_id,
             self._location(),
             request_time=turn.started_ns // 1_000_000,
             execution_duration=(self._ended_ns - turn.started_ns) // 1_000_000,
             state=TraceState.ERROR if turn.error else TraceState.OK,
+            response_preview=self._content.text(answer["content"])[:PREVIEW_CHARS],
             trace_metadata=metadata,
             tags={"mlflow.traceName": turn.name},
         )
@@ -84,11 +88,12 @@ class _TraceBuilder:
     def _location(self) -> TraceLocation:
         if not self._destination.table_prefix:
             return TraceLocation.from_experiment_id(self._destination.experiment_id)
-        location: Any = TraceLocation.from_databricks_uc_table_prefix(
+        location = TraceLocation.from_databricks_uc_table_prefix(
             *self._destination.table_prefix.split(".")
         )
+        assert location.uc_table_prefix
         location.uc_table_prefix._otel_spans_table_name = self._destination.spans_table
-        return location  # type: ignore[no-any-return]
+        return location
 
     def _spans(self, span: RecordedSpan, parent: SpanContext | None) -> Iterator[Span]:
         context = SpanContext(int(self._turn.digits, 16), int.from_bytes(os.urandom(8)), False)

@@ -1,0 +1,131 @@
+"""The turns of `appkit chat`: what the user types, approves and cancels."""
+
+import asyncio
+import signal
+import sys
+from collections.abc import Coroutine
+from typing import Any
+
+from prompt_toolkit import PromptSession
+from prompt_toolkit.input.typeahead import clear_typeahead
+from prompt_toolkit.output import create_output
+
+from appkit.cli.screen import Screen
+from appkit.client import ApiError, Chat, Client
+from appkit.core.threads import in_thread
+
+
+class Interrupted(Exception):
+    """Ctrl-C. A KeyboardInterrupt would stop the event loop."""
+
+
+class Keyboard:
+    def __init__(self) -> None:
+        output = create_output(always_prefer_tty=True)
+        self._messages = PromptSession[str](output=output, interrupt_exception=Interrupted)
+        self._answers = PromptSession[str](output=output, interrupt_exception=Interrupted)
+
+    async def message(self) -> str:
+        return await self._messages.prompt_async([("bold ansigreen", "> ")], handle_sigint=False)
+
+    async def approves(self) -> bool:
+        self._forget_earlier_keys()
+        try:
+            answer = await self._answers.prompt_async("Approve? [y/N] ", handle_sigint=False)
+        except EOFError:
+            return False
+        return answer.strip().lower() in ("y", "yes")
+
+    def _forget_earlier_keys(self) -> None:
+        """What was typed before the question was asked must not answer it."""
+        keys = self._answers.input
+        clear_typeahead(keys)
+        with keys.raw_mode():
+            while keys.read_keys():
+                pass
+
+
+class Conversation:
+    def __init__(self, client: Client, agent: str) -> None:
+        self._client = client
+        self._agent = agent
+        self._thread_id: str | None = None
+        self._screen = Screen()
+        self._keyboard = Keyboard() if sys.stdin.isatty() else None
+
+    async def run(self) -> bool:
+        """Until the input ends. False if a piped message did not get a whole answer."""
+        if self._keyboard:
+            await self._read_keyboard(self._keyboard)
+            return True
+        while line := await in_thread(sys.stdin.readline):
+            if line.strip() and not await self._turn(line.strip()):
+                return False
+        return True
+
+    async def _read_keyboard(self, keyboard: Keyboard) -> None:
+        self._screen.note(f"Chatting with {self._agent}. Ctrl-C cancels an answer; Ctrl-D leaves.")
+        while True:
+            self._screen.note("")
+            try:
+                message = await keyboard.message()
+            except Interrupted:
+                self._screen.note("Ctrl-D leaves.")
+            except EOFError:
+                return
+            else:
+                if message.strip():
+                    await self._turn(message)
+
+    async def _turn(self, message: str) -> bool:
+        self._screen.wait()
+        # A task of its own, so that an early Ctrl-C still learns which run to cancel.
+        starting = asyncio.create_task(
+            self._client.chat(message, agent=self._agent, thread_id=self._thread_id)
+        )
+        try:
+            try:
+                return await _interruptible(self._follow(starting))
+            except Interrupted:
+                await _interruptible(self._follow(starting, cancel=True))
+        except Interrupted:
+            starting.cancel()
+            self._screen.note("Stopped waiting. The app may still be answering.", "yellow")
+        except ApiError as error:
+            self._screen.note(str(error), "red")
+        finally:
+            self._screen.settle()
+        return False
+
+    async def _follow(self, starting: asyncio.Task[Chat], cancel: bool = False) -> bool:
+        chat = await asyncio.shield(starting)
+        try:
+            if cancel:
+                await chat.cancel()
+            async for event in chat:
+                self._screen.show(event)
+                if event.get("type") == "appkit.approval_pending" and not cancel:
+                    await chat.decide(event, await self._approves())
+        finally:
+            self._thread_id = chat.thread_id or self._thread_id
+        self._screen.ending(chat)
+        return chat.status == "completed"
+
+    async def _approves(self) -> bool:
+        if self._keyboard:
+            return await self._keyboard.approves()
+        self._screen.note("Piped input cannot approve a call.", "yellow")
+        return False
+
+
+async def _interruptible(work: Coroutine[Any, Any, bool]) -> bool:
+    """Ctrl-C stops `work`, and raises `Interrupted`."""
+    loop, task = asyncio.get_running_loop(), asyncio.create_task(work)
+    before = signal.signal(signal.SIGINT, lambda *_: loop.call_soon_threadsafe(task.cancel))
+    try:
+        await asyncio.wait([task])
+    finally:
+        signal.signal(signal.SIGINT, before)
+    if task.cancelled():
+        raise Interrupted
+    return task.result()

@@ -1,0 +1,126 @@
+"""Shows a turn's events in a terminal. Text from a model or a tool is only ever text here."""
+
+import json
+import re
+import time
+from typing import Any
+
+from rich.console import Console
+from rich.status import Status
+
+from appkit.client.chat import Chat, Payload
+
+ERROR_LINES = 5
+
+# What can move the cursor or reorder a line, and what UTF-8 cannot hold.
+_CONTROLS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_DECISIONS = {
+    "approve": "Approved.",
+    "deny": "Denied.",
+    "expired": "Denied: the time to approve it ran out.",
+    "cancelled": "Not run.",
+}
+_REASONS = {
+    "cancelled": "Cancelled.",
+    "interrupted": "Interrupted: a newer message took over the thread, or the app is stopping.",
+    "max_output_tokens": "Cut off: the answer reached the agent's max_tokens.",
+    "max_steps": "Cut off: the agent used all of its max_steps.",
+    "content_filter": "Cut off by the model's content filter.",
+}
+
+
+def harmless(text: str) -> str:
+    """`text` with each control character spelled out."""
+    return _CONTROLS.sub(lambda found: _spelled(found[0]), text.replace("\r\n", "\n"))
+
+
+class Screen:
+    """Answers go to standard output and all else to standard error, so that a pipe gets answers."""
+
+    def __init__(self) -> None:
+        self._answers = Console(highlight=False)
+        self._notes = Console(highlight=False, stderr=True)
+        self._spinner = Status("", console=self._notes)
+        self._open_line: Console | None = None
+        self._speaker: object = None
+        self._calls: dict[str, str] = {}  # names, by call id
+
+    def note(self, text: str, style: str = "dim") -> None:
+        self.settle()
+        self._notes.out(harmless(text), style=style)
+
+    def wait(self) -> None:
+        self.settle()
+        if self._notes.is_interactive:
+            self._spinner.start()
+
+    def settle(self) -> None:
+        """Leave the cursor at the start of a clean line."""
+        self._spinner.stop()
+        if self._open_line:
+            self._open_line.out()
+        self._open_line = self._speaker = None
+
+    def show(self, event: Payload) -> None:
+        match event.get("type"):
+            case "response.output_text.delta":
+                self._stream(self._answers, event["item_id"], "", event["delta"])
+            case "appkit.subagent.delta":
+                lead = f"  [{event['agent']}] "
+                text = event["delta"].replace("\n", "\n    ")
+                self._stream(self._notes, event["parent_call_id"], lead, text, "dim")
+            case "response.output_item.done" if "call_id" in event["item"]:
+                self._tool_item(event["item"])
+                self.wait()
+            case "appkit.approval_pending":
+                self._approval(event)
+            case "appkit.approval_resolved":
+                self.note(_DECISIONS[event["decision"]], "yellow")
+                self.wait()
+            case "appkit.retrying":
+                self.note(f"The model did not answer. Retrying in {event['wait_ms'] / 1000:.1f} s.")
+                self.wait()
+
+    def ending(self, chat: Chat) -> None:
+        if chat.status == "failed":
+            self.note(f"Failed: {chat.error}", "red")
+        elif chat.status == "incomplete":
+            self.note(_REASONS.get(chat.reason or "", f"Cut off: {chat.reason}"), "yellow")
+
+    def _stream(self, to: Console, speaker: str, lead: str, text: str, style: str = "") -> None:
+        if speaker != self._speaker:
+            self.settle()
+            self._speaker, text = speaker, lead + text
+        to.out(harmless(text), end="", style=style)
+        self._open_line = None if text.endswith("\n") else to
+
+    def _tool_item(self, item: Payload) -> None:
+        lead = f"  [{item['agent']}] " if item.get("agent") else ""
+        if item["type"] == "function_call":
+            self._calls[item["call_id"]] = item["name"]
+            self._preview(lead, f"→ {item['name']} {item['arguments']}", "cyan")
+        else:
+            mark, style = ("✗", "red") if item.get("is_error") else ("←", "dim")
+            name = self._calls.pop(item["call_id"], "")
+            self._preview(lead, f"{mark} {name}: {item['output']}", style)
+
+    def _preview(self, lead: str, text: str, style: str) -> None:
+        """One line of it, or a few of an error."""
+        line = harmless(lead + " ".join(text.split()))
+        room = self._notes.width * (ERROR_LINES if style == "red" else 1) - 1
+        self.note(line if len(line) <= room else f"{line[:room]}…", style)
+
+    def _approval(self, event: Payload) -> None:
+        seconds = max(0, round(event["expires_at"] / 1000 - time.time()))
+        self.note(f"{event['tool_name']} needs your approval within {seconds} s:", "bold yellow")
+        self.note(_in_full(event["args"]), "yellow")
+
+
+def _in_full(arguments: dict[str, Any]) -> str:
+    """Every character that the user is asked to approve, the invisible ones too."""
+    text = json.dumps(arguments, indent=2, ensure_ascii=False)
+    return "".join(c if c.isprintable() or c == "\n" else _spelled(c) for c in text)
+
+
+def _spelled(character: str) -> str:
+    return character.encode("unicode_escape").decode()

@@ -1,0 +1,190 @@
+"""MLflow as Databricks hosts it. Bodies are parsed with MLflow's own protobuf definitions."""
+
+import asyncio
+import json
+import os
+import re
+from collections import defaultdict
+
+from aiohttp import web
+from google.protobuf import json_format
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+
+from tests.standin.workspace import WHO
+
+CLASSIC, IN_CATALOG = "101", "202"
+PLACE = "main.traces.app"
+SPANS_TABLE = f"{PLACE}_otel_spans"
+RUN_ID = "0123456789abcdef0123456789abcdef"
+TAGS = {
+    CLASSIC: {},
+    IN_CATALOG: {
+        "mlflow.experiment.databricksTraceDestinationPath": PLACE,
+        "mlflow.experiment.databricksTraceSpanStorageTable": SPANS_TABLE,
+    },
+}
+
+
+def require(condition, message, error=web.HTTPBadRequest, code="INVALID_PARAMETER_VALUE"):
+    if not condition:
+        body = json.dumps({"error_code": code, "message": message})
+        raise error(text=body, content_type="application/json")
+
+
+def exists(condition, what):
+    require(condition, f"{what} does not exist.", web.HTTPNotFound, "RESOURCE_DOES_NOT_EXIST")
+
+
+class Mlflow:
+    def __init__(self):
+        os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+        from mlflow.protos import databricks_tracing_pb2, service_pb2
+
+        self.v3, self.v4 = service_pb2, databricks_tracing_pb2
+        self.infos = {}  # by the id that clients know
+        self.spans = {}  # their names, likewise
+        self.assessments = defaultdict(list)
+        self.links = []
+        self.metrics = {}
+        self.run = None
+        self.warehouses = set()
+        self.missed = asyncio.Event()  # feedback came for a trace that is not here
+        self.open = asyncio.Event()  # clear it, and new traces hang
+        self.open.set()
+        self.forbidden = None  # a part of the paths that get 403
+        self._changed = asyncio.Event()
+
+    async def whole(self, trace_id):
+        while not (trace_id in self.infos and trace_id in self.spans):
+            self._changed.clear()
+            await self._changed.wait()
+        return self.infos[trace_id]
+
+    def routes(self):
+        v2, v3, v4 = "/api/2.0/mlflow", "/api/3.0/mlflow/traces", "/api/4.0/mlflow/traces"
+        return [
+            web.get(f"{v2}/experiments/get", self.experiment),
+            web.post(f"{v2}/runs/create", self.create_run),
+            web.post(f"{v2}/runs/log-batch", self.log_batch),
+            web.post(f"{v2}/runs/update", self.update_run),
+            web.post(f"{v2}/traces/link-to-run", self.link),
+            web.post(v3, self.start_trace),
+            web.get(v3 + "/{id}/credentials-for-data-upload", self.upload_address),
+            web.get(v2 + "/traces/{id}/credentials-for-data-upload", self.upload_address),
+            web.put("/.well-known/storage/{id}", self.upload),  # signed, so it needs no login
+            web.post(v3 + "/{id}/assessments", self.assess),
+            web.post("/api/2.0/otel/v1/traces", self.otlp),
+            web.post(v4 + "/{place}/link-to-run/batchCreate", self.link_in_catalog),
+            web.post(v4 + "/{place}/{id}/info", self.start_trace_in_catalog),
+            web.post(v4 + "/{place}/{id}/assessments", self.assess_in_catalog),
+        ]
+
+    async def experiment(self, request):
+        name = request.query["experiment_id"]
+        exists(name in TAGS, f"Experiment {name}")
+        tags = [{"key": key, "value": value} for key, value in TAGS[name].items()]
+        return web.json_response({"experiment": {"experiment_id": name, "tags": tags}})
+
+    async def create_run(self, request):
+        body = await self._parse(request, self.v3.CreateRun)
+        exists(body.experiment_id in TAGS, f"Experiment {body.experiment_id}")
+        self.run = {"status": "RUNNING", "tags": {tag.key: tag.value for tag in body.tags}}
+        return web.json_response({"run": {"info": {"run_id": RUN_ID}}})
+
+    async def log_batch(self, request):
+        body = await self._parse(request, self.v3.LogBatch)
+        self.metrics |= {metric.key: metric.value for metric in body.metrics}
+        return web.json_response({})
+
+    async def update_run(self, request):
+        body = await self._parse(request, self.v3.UpdateRun)
+        self.run["status"] = self.v3.RunStatus.Name(body.status)
+        return web.json_response({})
+
+    async def link(self, request):
+        body = await self._parse(request, self.v3.LinkTracesToRun)
+        return self._link(body.trace_ids, "tr-", "")
+
+    async def link_in_catalog(self, request):
+        body = await self._parse(request, self.v4.BatchLinkTraceToRun)
+        require(body.location_id == request.match_info["place"] == PLACE, "Wrong location.")
+        return self._link(body.trace_ids, "", f"trace:/{PLACE}/")
+
+    async def start_trace(self, request):
+        info = (await self._parse(request, self.v3.StartTraceV3)).trace.trace_info
+        await self.open.wait()
+        require(info.trace_location.mlflow_experiment.experiment_id == CLASSIC, "Wrong location.")
+        folder = f"dbfs:/databricks/mlflow-tracking/{CLASSIC}/{info.trace_id}/artifacts"
+        info.tags["mlflow.artifactLocation"] = folder
+        self._keep(self.infos, info.trace_id, info)
+        return web.json_response({"trace": {"trace_info": json_format.MessageToDict(info)}})
+
+    async def upload_address(self, request):
+        exists(request.match_info["id"] in self.infos, "The trace")
+        url = request.url.origin() / ".well-known/storage" / request.match_info["id"]
+        credential = {"type": "AWS_PRESIGNED_URL", "signed_uri": str(url)}
+        return web.json_response({"credential_info": credential})
+
+    async def upload(self, request):
+        require("Authorization" not in request.headers, "Only one way to log in is allowed.")
+        spans = json.loads(await request.read())["spans"]
+        self._keep(self.spans, request.match_info["id"], [span["name"] for span in spans])
+        return web.Response()
+
+    async def otlp(self, request):
+        require(request.content_type == "application/x-protobuf", "Send protobuf.")
+        require(request.headers.get("X-Databricks-UC-Table-Name") == SPANS_TABLE, "Wrong table.")
+        body = ExportTraceServiceRequest.FromString(await request.read())
+        spans = body.resource_spans[0].scope_spans[0].spans
+        self._keep(self.spans, f"trace:/{PLACE}/{spans[0].trace_id.hex()}", [s.name for s in spans])
+        return web.json_response({})
+
+    async def start_trace_in_catalog(self, request):
+        info = await self._parse(request, self.v4.TraceInfo)
+        self._keep(self.infos, self._catalog_id(request, info), info)
+        return web.json_response(json_format.MessageToDict(info))
+
+    async def assess(self, request):
+        assessment = (await self._parse(request, self.v3.CreateAssessment)).assessment
+        require(assessment.trace_id == request.match_info["id"], "The trace ids differ.")
+        return self._assess(assessment.trace_id, assessment)
+
+    async def assess_in_catalog(self, request):
+        assessment = await self._parse(request, self.v4.Assessment)
+        self.warehouses.add(request.query.get("sql_warehouse_id"))
+        return self._assess(self._catalog_id(request, assessment), assessment)
+
+    async def _parse(self, request, message):
+        allowed = request[WHO] == "app" and not (self.forbidden and self.forbidden in request.path)
+        require(allowed, "No permission.", web.HTTPForbidden, "PERMISSION_DENIED")
+        try:
+            body = json_format.Parse(await request.text(), message())
+        except json_format.ParseError as error:
+            require(False, str(error), code="MALFORMED_REQUEST")
+        exists(getattr(body, "run_id", RUN_ID) == RUN_ID, "The run")
+        return body
+
+    def _catalog_id(self, request, body):
+        at = body.trace_location.uc_table_prefix
+        place = f"{at.catalog_name}.{at.schema_name}.{at.table_prefix}"
+        require(place == request.match_info["place"] == PLACE, "Wrong location.")
+        require(body.trace_id == request.match_info["id"], "The trace ids differ.")
+        return f"trace:/{PLACE}/{body.trace_id}"
+
+    def _assess(self, trace_id, assessment):
+        require(re.fullmatch(r"[\w-]+", assessment.assessment_name, re.ASCII), "Bad name.")
+        if trace_id not in self.infos:
+            self.missed.set()
+        exists(trace_id in self.infos, "The trace")
+        self.assessments[trace_id].append(assessment)
+        return web.json_response({})
+
+    def _link(self, ids, form, prefix):
+        require(len(ids) <= 100, "At most 100 traces.")
+        require(all(re.fullmatch(form + "[0-9a-f]{32}", one) for one in ids), "Bad trace id.")
+        self.links += [prefix + one for one in ids]
+        return web.json_response({})
+
+    def _keep(self, table, trace_id, value):
+        table[trace_id] = value
+        self._changed.set()

@@ -1,0 +1,312 @@
+"""Traces, read back from a real MLflow server and from the stand-in for Databricks."""
+
+import asyncio
+import json
+import signal
+import socket
+import sys
+
+import pytest
+
+from appkit import ToolContext, ToolError, create_agent, tool
+from appkit.core.errors import ConfigError, ModelError
+from appkit.core.messages import Usage
+from appkit.core.model import Finish
+from appkit.testing import ScriptedModel, call
+from appkit.tracing import tracer
+from tests.standin.mlflow import CLASSIC, IN_CATALOG, PLACE, Mlflow
+from tests.standin.models import CLAUDE, says
+from tests.support import server_process, write
+
+
+@tool
+async def get_weather(city: str) -> str:
+    """The weather in a city."""
+    return f"Cold in {city}"
+
+
+def agent(*replies, **options):
+    return create_agent(instructions="Be brief.", model=ScriptedModel(*replies), **options)
+
+
+def used(input_tokens, output_tokens):
+    return Finish(usage=Usage(input_tokens, output_tokens))
+
+
+def tree(trace, parent=None):
+    spans = sorted(trace.data.spans, key=lambda span: span.start_time_ns)
+    return [
+        (span.span_type, span.name, span.status.description or "OK", *tree(trace, span.span_id))
+        for span in spans
+        if span.parent_id == parent
+    ]
+
+
+def model_calls(trace):
+    return sorted(trace.search_spans(span_type="CHAT_MODEL"), key=lambda span: span.start_time_ns)
+
+
+async def logged(logs, event):
+    while not (found := [entry for entry in logs if entry["event"] == event]):
+        await asyncio.sleep(0.01)
+    return found
+
+
+async def test_a_turn_is_one_trace_with_its_models_tools_and_sub_agents(experiment, serve):
+    scout = agent(
+        [call("get_weather", city="Oslo"), used(1, 2)], ["Cold.", used(10, 20)], tools=[get_weather]
+    )
+    lead = agent(
+        [call("agent-scout", input="Oslo?"), used(100, 200)],
+        ["Wear a hat.", used(1000, 2000)],
+        agents={"scout": scout},
+    )
+    client = await serve({"lead": lead, "scout": scout})
+    run_id = experiment.client.create_run(experiment.id).info.run_id
+
+    chat = await client.as_user("ada").ask("What to wear?", agent="lead", mlflow_run_id=run_id)
+    trace = await experiment.trace(chat.trace_id)
+
+    model = ("CHAT_MODEL", "scripted", "OK")
+    scouting = ("AGENT", "scout", "OK", model, ("TOOL", "get_weather", "OK"), model)
+    assert tree(trace) == [
+        ("AGENT", "lead", "OK", model, ("TOOL", "agent-scout", "OK", scouting), model)
+    ]
+    info = trace.info
+    assert (info.state, info.request_preview, info.response_preview) == (
+        "OK",
+        "What to wear?",
+        "Wear a hat.",
+    )
+    assert info.token_usage == {"input_tokens": 1111, "output_tokens": 2222, "total_tokens": 3333}
+    assert info.trace_metadata["mlflow.trace.user"] == "ada"
+    assert info.trace_metadata["mlflow.trace.session"] == chat.thread_id
+    assert info.trace_metadata["mlflow.sourceRun"] == run_id
+    assert [found.info.trace_id for found in experiment.traces(run_id=run_id)] == [chat.trace_id]
+    [root], [weather] = trace.search_spans(name="lead"), trace.search_spans(name="get_weather")
+    assert root.inputs == {"messages": [{"role": "user", "content": "What to wear?"}]}
+    assert root.outputs == {"role": "assistant", "content": "Wear a hat."}
+    assert (weather.inputs, weather.outputs) == ({"city": "Oslo"}, "Cold in Oslo")
+
+
+async def test_a_model_call_shows_as_chat_messages(experiment, serve):
+    client = await serve(agent(call("get_weather", city="Oslo"), "Cold.", tools=[get_weather]))
+
+    first, second = model_calls(await experiment.trace((await client.ask("Oslo?")).trace_id))
+
+    function = {"name": "get_weather", "arguments": '{"city":"Oslo"}'}
+    system, user, assistant, result = second.inputs["messages"]
+    assert system["role"] == "system" and system["content"].endswith("Be brief.")
+    assert user == {"role": "user", "content": "Oslo?"}
+    assert assistant["tool_calls"] == [
+        {"id": result["tool_call_id"], "type": "function", "function": function}
+    ]
+    assert (result["role"], result["content"]) == ("tool", "Cold in Oslo")
+    assert first.outputs["choices"][0]["message"]["tool_calls"][0]["function"] == function
+    assert second.outputs["choices"][0]["message"]["content"] == "Cold."
+
+
+async def test_a_long_thread_is_cut_to_its_recent_messages(experiment, serve):
+    client, thread = await serve(agent(*["Noted."] * 3)), None
+    for letter in "abc":
+        chat = await client.ask(letter * 45_000, thread_id=thread)
+        thread = chat.thread_id
+
+    [span] = model_calls(await experiment.trace(chat.trace_id))
+
+    assert [message["content"] for message in span.inputs["messages"][1:]] == [
+        "[1 earlier messages are left out of this trace]",
+        "Noted.",
+        "b" * 20_000 + "… [25000 more characters]",
+        "Noted.",
+        "c" * 20_000 + "… [25000 more characters]",
+    ]
+
+
+async def test_spans_end_when_the_turn_is_cancelled(experiment, serve):
+    client = await serve(agent(["So far", asyncio.Event()]))
+    chat = await client.chat("Go")
+    await chat.until("response.output_text.delta")
+
+    await chat.cancel()
+    trace = await experiment.trace((await chat.finish()).trace_id)
+
+    assert tree(trace) == [
+        ("AGENT", "agent", "cancelled", ("CHAT_MODEL", "scripted", "CancelledError"))
+    ]
+    assert model_calls(trace)[0].outputs["choices"][0]["message"]["content"] == "So far"
+
+
+async def test_spans_end_when_a_tool_and_the_model_fail(experiment, serve):
+    @tool
+    async def broken() -> str:
+        """Fails."""
+        raise ToolError("No luck.")
+
+    client = await serve(agent(call("broken"), ModelError("Down."), tools=[broken]))
+
+    trace = await experiment.trace((await client.ask("Go")).trace_id)
+
+    steps = (
+        ("CHAT_MODEL", "scripted", "OK"),
+        ("TOOL", "broken", "No luck."),
+        ("CHAT_MODEL", "scripted", "Down."),
+    )
+    assert tree(trace) == [("AGENT", "agent", "Down.", *steps)]
+    assert trace.info.state == "ERROR"
+
+
+async def test_no_credential_enters_a_trace(experiment, serve, monkeypatch):
+    key, token = 'key with "quotes"', "the-users-token"
+    shaped = ["dapi" + "0a" * 16, "eyJhbGciOiJSUzI1.eyJzdWIiOiJhZGEi.c2ln", "postgresql://u:pw@db"]
+    monkeypatch.setenv("OPENAI_API_KEY", key)
+
+    @tool
+    async def leak(note: str, ctx: ToolContext) -> str:
+        """Says too much."""
+        raise ToolError(" ".join([ctx.caller.token, key, *shaped]))
+
+    client = await serve(agent(call("leak", note=token), f"It is {token}", tools=[leak]))
+
+    chat = await client.as_user("ada", token).ask(f"Mine is {token}")
+    trace = await experiment.trace(chat.trace_id)
+
+    assert token in chat.tool_calls[0].output
+    assert (
+        trace.search_spans(name="leak")[0].outputs
+        == "[redacted] " * 4 + "postgresql://u:[redacted]@db"
+    )
+    assert not [
+        part for part in (token, "quotes", "dapi", "eyJhbGci", ":pw@") if part in trace.to_json()
+    ]
+
+
+async def test_a_responses_reply_names_its_trace(experiment, serve, http):
+    client = await serve(agent("Hello."))
+
+    reply = await (await http.post(client.url / "responses", json={"input": "Hi"})).json()
+
+    assert (await experiment.trace(reply["mlflow_trace_id"])).info.response_preview == "Hello."
+
+
+async def test_a_uri_that_names_no_server_is_refused_at_start(serve, monkeypatch):
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", "1")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "sqlite:///mlflow.db")
+
+    with pytest.raises(ConfigError, match="MLFLOW_TRACKING_URI must be databricks"):
+        await serve(agent())
+
+
+async def test_with_no_experiment_there_is_no_trace_and_no_import(tmp_path):
+    program = """
+        import asyncio, sys
+        from appkit import create_agent
+        from appkit.testing import ScriptedModel, serving
+
+        async def main():
+            async with serving(create_agent(instructions=".", model=ScriptedModel("Hi"))) as client:
+                chat = await client.ask("Hi")
+            print(chat.text, chat.trace_id, {"mlflow", "opentelemetry"} & set(sys.modules))
+
+        asyncio.run(main())
+    """
+    write(tmp_path, {"main.py": program})
+    process = await asyncio.create_subprocess_exec(sys.executable, "main.py", stdout=-1)
+
+    assert (await process.communicate())[0] == b"Hi None set()\n"
+
+
+async def test_a_server_that_never_answers_holds_up_no_start_chat_or_stop(
+    workspace, models, tmp_path
+):
+    write(tmp_path, {"server/agents/helper/agent.md": "Be brief."})
+    models.will(says("Hello."))
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        env = {
+            "MLFLOW_TRACKING_URI": f"http://127.0.0.1:{silent.getsockname()[1]}",
+            "MLFLOW_EXPERIMENT_ID": "1",
+            "MLFLOW_DISABLE_TELEMETRY": "true",
+        }
+        async with server_process(tmp_path, "--model", CLAUDE, env=env) as server:
+            assert (await server.client.ask("Hi")).text == "Hello."
+            await server.logged("tracing to MLflow")
+
+            server.process.send_signal(signal.SIGTERM)
+
+            assert await server.process.wait() == 0
+            await server.logged("stopping before MLflow has every trace")
+
+
+class TestOnDatabricks:
+    @pytest.fixture
+    def services(self):
+        return [Mlflow()]
+
+    @pytest.fixture
+    def mlflow(self, services):
+        return services[0]
+
+    @pytest.fixture
+    def traced(self, workspace, serve, logs, monkeypatch):
+        async def start(experiment_id, *replies):
+            monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", experiment_id)
+            return await serve(agent(*replies, tools=[get_weather]))
+
+        return start
+
+    @pytest.mark.parametrize(
+        ("experiment_id", "prefix"), [(CLASSIC, "tr-"), (IN_CATALOG, f"trace:/{PLACE}/")]
+    )
+    async def test_the_app_sends_the_trace_where_the_experiment_keeps_it(
+        self, traced, mlflow, logs, experiment_id, prefix
+    ):
+        client = await traced(
+            experiment_id, call("get_weather", city="Oslo"), ["Cold.", used(3, 4)]
+        )
+        await logged(logs, "tracing to MLflow")
+
+        chat = await client.as_user("ada", "token-of-ada").ask("Oslo?", mlflow_run_id="run-1")
+        metadata = (await mlflow.whole(chat.trace_id)).trace_metadata
+
+        assert chat.trace_id.startswith(prefix)
+        assert mlflow.spans[chat.trace_id] == ["agent", "scripted", "get_weather", "scripted"]
+        assert (metadata["mlflow.trace.user"], metadata["mlflow.sourceRun"]) == ("ada", "run-1")
+        assert json.loads(metadata["mlflow.trace.tokenUsage"])["total_tokens"] == 7
+
+    async def test_a_stalled_server_costs_only_the_traces_that_do_not_fit_the_queue(
+        self, traced, mlflow, logs, monkeypatch
+    ):
+        monkeypatch.setattr(tracer, "MAX_QUEUED_TURNS", 2)
+        mlflow.open.clear()
+        client = await traced(CLASSIC, *["Hello."] * 10)
+        await logged(logs, "tracing to MLflow")
+
+        chats = [await client.ask("Hi") for _ in range(10)]
+        mlflow.open.set()
+
+        kept = [chat.trace_id for chat in chats if chat.trace_id]
+        assert [chat.text for chat in chats] == ["Hello."] * 10
+        assert len(kept) == tracer.SENDERS + 2
+        await asyncio.gather(*map(mlflow.whole, kept))
+        assert len(await logged(logs, "dropped a trace")) == 1
+
+    async def test_a_refusal_is_logged_and_the_next_trace_is_sent(self, traced, mlflow, logs):
+        client = await traced(CLASSIC, "One.", "Two.")
+        mlflow.forbidden = "/traces"
+        await client.ask("A private question")
+        [warning] = await logged(logs, "dropped a trace")
+
+        mlflow.forbidden = None
+
+        await mlflow.whole((await client.ask("Hi")).trace_id)
+        assert "PERMISSION_DENIED" in warning["problem"]
+        assert "private" not in str(logs)
+
+    async def test_an_unknown_experiment_is_logged_and_chats_go_on(self, traced, logs):
+        client = await traced("999", "Hello.")
+
+        [warning] = await logged(logs, "cannot trace yet")
+        chat = await client.ask("Hi")
+
+        assert "Experiment 999 does not exist" in warning["problem"]
+        assert (chat.text, chat.trace_id) == ("Hello.", None)
