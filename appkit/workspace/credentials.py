@@ -1,6 +1,6 @@
 """The app's own Databricks credentials, by way of `databricks-sdk`.
 
-The SDK blocks, takes seconds to import and calls the network as it is configured. So it runs in
+The SDK blocks, and calls the network as it is configured. So it runs in
 a thread, once for all callers, and its header is kept.
 """
 
@@ -14,6 +14,7 @@ from yarl import URL
 
 from appkit.core.errors import WorkspaceError
 from appkit.core.threads import in_thread
+from appkit.workspace.sdk import config_class
 
 if TYPE_CHECKING:
     from databricks.sdk.config import Config
@@ -68,11 +69,9 @@ class Credentials:
         return self._last
 
     def _renew(self) -> None:
-        from databricks.sdk.config import Config
-
         try:
             if self._config is None:
-                self._config = Config(retry_timeout_seconds=5, **self._options)
+                self._config = config_class()(retry_timeout_seconds=5, **self._options)
             headers = dict(self._config.authenticate())
             if self._config.workspace_id:
                 headers["X-Databricks-Workspace-Id"] = str(self._config.workspace_id)
