@@ -7,7 +7,7 @@ from aiohttp import web
 
 from appkit import create_agent, tool
 from appkit.core import history
-from appkit.models import transport
+from appkit.models import intake
 from appkit.workspace import http as outbound
 from tests.standin.models import CLAUDE, CUT, DONE, calls, delta, fragment, says, text_of
 from tests.standin.workspace import refuse
@@ -112,7 +112,7 @@ async def test_an_endless_answer_is_cut(client, models):
 
 
 async def test_a_silent_model_times_out(client, models, monkeypatch):
-    monkeypatch.setattr(transport, "IDLE_SECONDS", 0.3)
+    monkeypatch.setattr(intake, "IDLE_SECONDS", 0.3)
     models.will([delta(content="Hm"), asyncio.Event()])
 
     chat = await client.ask("Go")

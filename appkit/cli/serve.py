@@ -40,6 +40,7 @@ def serve(root: Path, reload: bool | None, **flags: object) -> None:
     app.overrides |= {name: value for name, value in flags.items() if value is not None}
     app.overrides["reload"] = not Settings().production if reload is None else reload
     _allow_many_connections()
+    gc.set_threshold(20_000)  # at the default of 700, it runs in every turn and finds little
     run(_serve(app))
 
 

@@ -1,6 +1,6 @@
 """Threads and what they hold. These structs are the stored form and the wire form alike."""
 
-import os
+import random
 from datetime import UTC, datetime
 from typing import Any, Literal
 
@@ -12,10 +12,15 @@ Reason = Literal["max_output_tokens", "content_filter", "max_steps", "cancelled"
 
 MAX_TITLE_CHARS = 200
 
+_random = random.Random()  # our own, out of reach of a tool that calls random.seed
+
 
 def new_id() -> str:
-    """A random UUID. `str(uuid4())` costs four times as much, and a turn needs several."""
-    h = os.urandom(16).hex()
+    """A random UUID, without the system call of `uuid4`.
+
+    An id is a name and no secret: every route checks who owns what it names.
+    """
+    h = _random.randbytes(16).hex()
     return f"{h[:8]}-{h[8:12]}-4{h[13:16]}-a{h[17:20]}-{h[20:]}"
 
 

@@ -1,9 +1,8 @@
-"""One model call over HTTP, whatever the protocol: retries, reading, pacing and size caps."""
+"""One model call over HTTP, whatever the protocol: retries, reading and size caps."""
 
 import asyncio
 import re
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncGenerator
 from itertools import count
 from typing import Protocol
 
@@ -14,14 +13,13 @@ from appkit.core.events import Retrying
 from appkit.core.model import Finish, ModelEvent, ModelRequest
 from appkit.core.sse import MAX_EVENT_BYTES, EventTooLarge, Frame, SseParser
 from appkit.models.endpoint import Endpoint
+from appkit.models.intake import Intake, unless_silent
 from appkit.workspace import http
 from appkit.workspace.http import Refusal
 
-IDLE_SECONDS = 300.0  # a reasoning model may say nothing for minutes
-# Waking for each token costs more than all else in a turn. So, after the first few reads, tokens
-# gather for a moment that no reader notices. The end of the reply cuts the moment short.
-EAGER_READS = 4
-GATHER_SECONDS = 0.05
+EAGER_READS = 4  # these are passed on at once; later tokens gather first
+# aiohttp's own idle timeout would set a timer for each token.
+_TIMEOUT = aiohttp.ClientTimeout(connect=30)
 
 _TOO_LONG = re.compile(
     r"context[ _](length|size|window|limit)|(prompt|input) is too long|too many (input )?tokens"
@@ -56,11 +54,6 @@ class Dialect(Protocol):
         """Learn from a 400 how this model wants to be asked, if it says."""
 
 
-class _Refused(Exception):
-    def __init__(self, refusal: Refusal) -> None:
-        self.refusal = refusal
-
-
 class HttpAdapter:
     def __init__(self, name: str, endpoint: Endpoint, dialect: Dialect) -> None:
         self.name = name
@@ -73,17 +66,23 @@ class HttpAdapter:
             body, reply = self.dialect.encode(request), self.dialect.reply(request)
             spoke = False
             try:
-                with _as_refusal():
-                    async with await self._post(body) as response:
-                        reader = _Reader(response, reply)
+                answer = await unless_silent(self._post(body))
+                if not isinstance(answer, Refusal):
+                    async with answer:
+                        reader = _Reader(answer, reply)
                         while (events := await reader.read()) is not None:
                             for event in events:
                                 spoke = True
                                 yield event
-                yield reply.finish()
-                return
-            except _Refused as refused:
-                refusal = refused.refusal
+                    yield reply.finish()
+                    return
+                refusal = answer
+            except http.NETWORK_ERRORS as error:
+                refusal = Refusal(0, str(error) or type(error).__name__)
+            except EventTooLarge:
+                raise ModelError(
+                    f"The model sent an event of over {MAX_EVENT_BYTES >> 20} MiB."
+                ) from None
             if spoke:
                 raise ModelError(f"Model '{self.name}' broke off its answer: {refusal.message}")
             if refusal.status == 400:
@@ -108,62 +107,36 @@ class HttpAdapter:
         )
         return (ContextTooLong if too_long else ModelError)(text.strip())
 
-    async def _post(self, body: bytes) -> aiohttp.ClientResponse:
+    async def _post(self, body: bytes) -> aiohttp.ClientResponse | Refusal:
         url, headers = await self.endpoint.address()
-        response = await http.send(
-            "POST",
-            url,
-            data=body,
-            headers={**headers, "Content-Type": "application/json"},
-            timeout=aiohttp.ClientTimeout(connect=30, sock_read=IDLE_SECONDS),
-        )
-        if response.status != 200:
-            raise _Refused(await Refusal.read(response))
-        return response
-
-
-@contextmanager
-def _as_refusal() -> Iterator[None]:
-    try:
-        yield
-    except aiohttp.SocketTimeoutError:
-        raise ModelError(f"The model sent nothing for {IDLE_SECONDS:g} s.") from None
-    except http.NETWORK_ERRORS as error:
-        raise _Refused(Refusal(0, str(error) or type(error).__name__)) from None
-    except EventTooLarge:
-        raise ModelError(f"The model sent an event of over {MAX_EVENT_BYTES >> 20} MiB.") from None
+        headers = {**headers, "Content-Type": "application/json"}
+        response = await http.send("POST", url, data=body, headers=headers, timeout=_TIMEOUT)
+        return response if response.status == 200 else await Refusal.read(response)
 
 
 class _Reader:
     """Turns a response into events, a whole network read at a time."""
 
     def __init__(self, response: aiohttp.ClientResponse, reply: Reply) -> None:
-        self._response = response
+        self._intake = Intake(response.content)
+        self._streamed = response.content_type != "application/json"
         self._reply = reply
         self._parser = SseParser()
         self._reads = 0
         self._ended = False
-        self._gathering: asyncio.Future[None] | None = None
-        response.content.on_eof(self._wake)
 
     async def read(self) -> list[ModelEvent] | None:
         """The next events, or None at the end."""
         if self._ended:
             return None
-        if not self._reads and self._response.content_type == "application/json":
+        if not self._streamed:
             return await self._read_whole()
-        content = self._response.content
         # Once the reply is over, the wait lets the body end too, so the connection can be reused.
-        if (self._reads >= EAGER_READS or self._reply.over) and not content.is_eof():
-            await self._gather()
+        if self._reads >= EAGER_READS or self._reply.over:
+            await self._intake.gather()
         if self._reply.over:
             return None
-        try:
-            chunk = await content.readany()
-        except aiohttp.ClientError:
-            # aiohttp reports a cut before the bytes that came ahead of it, and hides those.
-            if not (chunk := content._read_nowait(-1)):
-                raise
+        chunk = await self._intake.take()
         self._ended = not chunk
         events = self._reply.feed(self._parser.feed(chunk) if chunk else self._parser.close())
         self._reads += bool(events)
@@ -171,21 +144,9 @@ class _Reader:
 
     async def _read_whole(self) -> list[ModelEvent]:
         self._ended = True
-        body = await http.read_up_to(self._response, MAX_EVENT_BYTES + 1)
-        if len(body) > MAX_EVENT_BYTES:
-            raise EventTooLarge
-        return self._reply.feed_whole(body)
-
-    async def _gather(self) -> None:
-        loop = asyncio.get_running_loop()
-        self._gathering = loop.create_future()
-        timer = loop.call_later(GATHER_SECONDS, self._wake)
-        try:
-            await self._gathering
-        finally:
-            timer.cancel()
-
-    def _wake(self) -> None:
-        if self._gathering:
-            with suppress(asyncio.InvalidStateError):
-                self._gathering.set_result(None)
+        body = bytearray()
+        while chunk := await self._intake.take():
+            body += chunk
+            if len(body) > MAX_EVENT_BYTES:
+                raise EventTooLarge
+        return self._reply.feed_whole(bytes(body))

@@ -6,10 +6,8 @@ so a busy server pays for one commit, and one wake-up of the event loop, for man
 
 import asyncio
 import sqlite3
-import threading
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from queue import SimpleQueue
 from typing import NamedTuple, Self
 
 from appkit.core.errors import ConfigError, Unavailable
@@ -35,7 +33,7 @@ class SqliteThreadStore(SqlThreadStore):
 
     async def __aenter__(self) -> Self:
         try:
-            self._sqlite.start(await in_thread(_connect, self.path))
+            await self._sqlite.open(self.path)
         except (OSError, sqlite3.Error) as error:
             raise ConfigError(
                 f"Cannot keep threads in {self.path}: {error}. "
@@ -44,7 +42,7 @@ class SqliteThreadStore(SqlThreadStore):
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        await self._sqlite.stop()
+        await self._sqlite.close()
 
 
 def _connect(path: Path) -> sqlite3.Connection:
@@ -74,37 +72,40 @@ class _Sqlite:
     join_steps = "group_concat(messages, ',')"
 
     def __init__(self) -> None:
-        self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
-        self._worker: threading.Thread | None = None
+        self._connection: sqlite3.Connection | None = None
+        self._waiting: list[_Job] = []
+        self._pump: asyncio.Task[None] | None = None
 
-    def start(self, connection: sqlite3.Connection) -> None:
-        loop = asyncio.get_running_loop()
-        self._worker = threading.Thread(target=self._work, args=(connection, loop), daemon=True)
-        self._worker.start()
+    async def open(self, path: Path) -> None:
+        self._connection = await in_thread(_connect, path)
+        self._thread = ThreadPoolExecutor(1, "sqlite")
 
-    async def stop(self) -> None:
-        worker, self._worker = self._worker, None
-        if worker:
-            self._jobs.put(None)
-            await in_thread(worker.join)
+    async def close(self) -> None:
+        connection, self._connection = self._connection, None
+        if self._pump:
+            await self._pump
+        if connection:
+            await in_thread(connection.close)
+            self._thread.shutdown(wait=False)
 
     async def transact(self, *statements: Statement) -> list[Rows]:
-        if self._worker is None or self._jobs.qsize() >= MAX_QUEUED:
+        if self._connection is None or len(self._waiting) >= MAX_QUEUED:
             raise Unavailable("The thread store is closed or overloaded.")
-        job = _Job(statements, asyncio.get_running_loop().create_future())
-        self._jobs.put(job)
+        self._waiting.append(job := _Job(statements, asyncio.Future()))
+        if self._pump is None:
+            self._pump = asyncio.create_task(self._commit_waiting(self._connection))
         return await job.result
 
-    def _work(self, connection: sqlite3.Connection, loop: asyncio.AbstractEventLoop) -> None:
-        running = True
-        while running:
-            taken = [self._jobs.get()]
-            taken += [self._jobs.get() for _ in range(min(self._jobs.qsize(), MAX_BATCH))]
-            running = taken[-1] is not None
-            batch = [job for job in taken if job]
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(_deliver, batch, _commit(connection, batch))
-        connection.close()
+    async def _commit_waiting(self, connection: sqlite3.Connection) -> None:
+        loop = asyncio.get_running_loop()
+        try:
+            while batch := self._waiting[:MAX_BATCH]:
+                del self._waiting[:MAX_BATCH]
+                _deliver(
+                    batch, await loop.run_in_executor(self._thread, _commit, connection, batch)
+                )
+        finally:
+            self._pump = None
 
 
 def _commit(connection: sqlite3.Connection, batch: list[_Job]) -> list[list[Rows] | Exception]:

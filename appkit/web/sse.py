@@ -17,6 +17,7 @@ from appkit.core.store import Epilogue, Run
 HEARTBEAT_SECONDS = 10
 STALL_SECONDS = 30.0  # for which a client may take nothing before it is dropped
 WRITE_BYTES = 64 << 10
+QUICK_BYTES = 8 << 10
 MAX_READERS_PER_RUN = 20
 
 Payload = dict[str, Any]
@@ -37,14 +38,14 @@ async def send_events(
         sep="\n",
         allow_all_methods=True,
         ping_interval=HEARTBEAT_SECONDS,
-        send_timeout=STALL_SECONDS,
+        send_timeout=None,  # `_write` has its own, which costs no system calls
     )
     response.headers["Content-Type"] = "text/event-stream; charset=utf-8"
     response.headers["Cache-Control"] = "no-cache, no-transform"
     with _reading(run), suppress(ConnectionError):
         await response.prepare(request)
         try:
-            await _relay(response, run, encoder, after)
+            await _relay(request, response, run, encoder, after)
         except TimeoutError:
             if request.transport:
                 request.transport.abort()
@@ -53,7 +54,9 @@ async def send_events(
     return response
 
 
-async def _relay(response: web.StreamResponse, run: Run, encoder: Encoder, after: int) -> None:
+async def _relay(
+    request: web.Request, response: web.StreamResponse, run: Run, encoder: Encoder, after: int
+) -> None:
     number = 0
     prefix = b"id: %b:" % run.id.encode()
     async for batch in run.follow():
@@ -68,15 +71,19 @@ async def _relay(response: web.StreamResponse, run: Run, encoder: Encoder, after
                     frames += b"%b%d\nevent: %b\ndata: %b\n\n" % (prefix, number, name, data)
                 number += 1
             if len(frames) >= WRITE_BYTES:
-                await _write(response, frames)
+                await _write(request, response, frames)
                 frames = b""
         if frames or isinstance(batch[-1], Ended):
-            await _write(response, frames, last=isinstance(batch[-1], Ended))
+            await _write(request, response, frames, last=isinstance(batch[-1], Ended))
 
 
-async def _write(response: web.StreamResponse, frames: bytes, last: bool = False) -> None:
-    async with asyncio.timeout(STALL_SECONDS):
-        await (response.write_eof(frames) if last else response.write(frames))
+async def _write(
+    request: web.Request, response: web.StreamResponse, frames: bytes, last: bool = False
+) -> None:
+    write = response.write_eof(frames) if last else response.write(frames)
+    unsent = request.transport.get_write_buffer_size() if request.transport else 0
+    # A small write to a client that keeps up cannot wait, and so needs no timer.
+    await (write if unsent + len(frames) < QUICK_BYTES else asyncio.wait_for(write, STALL_SECONDS))
 
 
 @contextmanager

@@ -1,0 +1,72 @@
+"""Takes a model's reply off the network, in as few wake-ups as a reader can fail to notice.
+
+Waking for each token costs more than all else in a turn. So after the first few events, tokens
+gather for a moment and are handled together. The end of the reply cuts the moment short.
+"""
+
+import asyncio
+from collections.abc import Awaitable
+from contextlib import suppress
+from typing import TypeVar
+
+import aiohttp
+
+from appkit.core.errors import ModelError
+
+T = TypeVar("T")
+
+IDLE_SECONDS = 300.0  # a reasoning model may say nothing for minutes
+GATHER_SECONDS = 0.05
+
+
+async def unless_silent(heard: Awaitable[T]) -> T:
+    try:
+        async with asyncio.timeout(IDLE_SECONDS) as silence:
+            return await heard
+    except TimeoutError:
+        if silence.expired():
+            raise ModelError(f"The model sent nothing for {IDLE_SECONDS:g} s.") from None
+        raise
+
+
+class Intake:
+    """It looks inside aiohttp's `StreamReader`, whose public reads fall short in two ways.
+
+    They spend 5 µs on each HTTP chunk, which is each token. And when a connection is cut, they
+    raise without handing over the text that came before the cut.
+    """
+
+    def __init__(self, body: aiohttp.StreamReader) -> None:
+        self._body = body
+        self._gathering: asyncio.Future[None] | None = None
+        body.on_eof(self._wake)
+
+    async def gather(self) -> None:
+        if not self._body.is_eof():
+            loop = asyncio.get_running_loop()
+            self._gathering = loop.create_future()
+            timer = loop.call_later(GATHER_SECONDS, self._wake)
+            try:
+                await self._gathering
+            finally:
+                timer.cancel()
+
+    async def take(self) -> bytes:
+        """All that has arrived, or nothing at the end."""
+        body = self._body
+        pieces = body._buffer
+        while not pieces:
+            if error := body.exception():
+                raise error
+            if body.is_eof():
+                return b""
+            with suppress(aiohttp.ClientError):  # raised above, once the pieces are out
+                await unless_silent(body._wait("take"))
+        whole = b"".join(pieces)
+        pieces.clear()
+        pieces.append(whole)
+        return body._read_nowait(-1)
+
+    def _wake(self) -> None:
+        if self._gathering and not self._gathering.done():
+            self._gathering.set_result(None)
