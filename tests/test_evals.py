@@ -187,6 +187,7 @@ async def test_a_mistake_in_an_eval_fails_it_alone_and_says_where(url, tmp_path)
         cancelled=eval_file("raise asyncio.CancelledError"),
         own_timeout=eval_file("raise TimeoutError('mine')", "timeout_ms=60_000"),
         unawaited=eval_file("await t.send('hi'); t.judge.closed_qa('Polite?')"),
+        no_text=eval_file("await t.send('')"),
         no_matcher=eval_file("t.check('a', 'a')"),
         no_judge=eval_file("await t.send('hi'); await t.judge.factuality('hi')"),
         **{"deep/good": "from ..helpers import WORD\n" + eval_file("await t.send(WORD)")},
@@ -206,6 +207,7 @@ async def test_a_mistake_in_an_eval_fails_it_alone_and_says_where(url, tmp_path)
         "cancelled": ":6: CancelledError",
         "own_timeout": ":6: TimeoutError: mine",
         "unawaited": ": a call of t.send or t.judge has no `await`",
+        "no_text": ":6: t.send needs some text",
         "no_matcher": ":6: t.check takes a value and a matcher",
         "no_judge": ":6: t.judge needs a model. Pass --judge-model",
     }

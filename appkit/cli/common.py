@@ -1,6 +1,7 @@
 """What the commands have in common."""
 
 import asyncio
+import re
 import sys
 from collections.abc import Coroutine
 from pathlib import Path
@@ -14,10 +15,19 @@ from appkit.registry.registry import RegisteredAgent, Registry
 
 T = TypeVar("T")
 
+_HEADER = re.compile(r"\s*([\w!#$%&'*+.^`|~-]+)\s*:([^\x00-\x1f\x7f]*)", re.ASCII)
+
 
 def _enter_project(ctx: click.Context, option: click.Parameter, root: Path) -> Path:
     load_dotenv(root / ".env", encoding="utf-8-sig")
     return root
+
+
+def _headers(ctx: click.Context, option: click.Parameter, lines: list[str]) -> dict[str, str]:
+    found = [_HEADER.fullmatch(line.strip()) for line in lines]
+    if not all(found):  # the line may hold a token, so it is not repeated
+        raise click.BadParameter("write it as 'Name: value', on one line.")
+    return {match[1]: match[2].strip() for match in found if match}
 
 
 # Eager, so that options with an environment variable see the project's .env.
@@ -28,6 +38,9 @@ root_option = click.option(
     is_eager=True,
     callback=_enter_project,
     help="The project's folder, which holds server/agents/.",
+)
+header_option = click.option(
+    "--header", "headers", multiple=True, callback=_headers, help="'Name: value', sent to the app."
 )
 model_option = click.option("--model", help="The model of agents that name none (APPKIT_MODEL).")
 

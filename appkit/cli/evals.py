@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import re
 import signal
 import sys
 from collections.abc import Coroutine, Iterator
@@ -12,7 +11,7 @@ from typing import Any, TypeVar
 
 import click
 
-from appkit.cli.common import root_option, run
+from appkit.cli.common import header_option, root_option, run
 from appkit.core.errors import ConfigError
 from appkit.core.settings import env
 
@@ -27,7 +26,6 @@ VARIABLES = {
     "warehouse_id": "DATABRICKS_WAREHOUSE_ID",
     "judge_model": "APPKIT_JUDGE_MODEL",
 }
-_HEADER = re.compile(r"\s*([\w!#$%&'*+.^`|~-]+)\s*:([^\x00-\x1f\x7f]*)", re.ASCII)
 
 
 class _ExitsWithOne(click.Command):
@@ -39,13 +37,6 @@ class _ExitsWithOne(click.Command):
         except click.UsageError as error:
             error.show()
             ctx.exit(1)
-
-
-def _headers(ctx: click.Context, option: click.Parameter, lines: list[str]) -> dict[str, str]:
-    found = [_HEADER.fullmatch(line.strip()) for line in lines]
-    if not all(found):  # the line may hold a token, so it is not repeated
-        raise click.BadParameter("write it as 'Name: value', on one line.")
-    return {match[1]: match[2].strip() for match in found if match}
 
 
 def _rate(ctx: click.Context, option: click.Parameter, rate: float | None) -> float | None:
@@ -64,9 +55,7 @@ def agent() -> None:
 @root_option
 @click.option("--url", help="The app. [default: the local one, started if it is not running]")
 @click.option("--tag", "tags", multiple=True, help="Only evals with this tag. Repeat it for any.")
-@click.option(
-    "--header", "headers", multiple=True, callback=_headers, help="'Name: value', sent to the app."
-)
+@header_option
 @click.option("--strict", is_flag=True, help="Soft assertions fail an eval too.")
 @click.option("--min-pass-rate", type=float, callback=_rate, help="Fail only below this, 0 to 1.")
 @click.option("--concurrency", type=click.IntRange(1), help="Evals at once. [default: 4]")

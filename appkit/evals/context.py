@@ -37,8 +37,8 @@ class EvalContext:
         Calls that need approval are denied, unless `approve` is true or is a function of the
         tool's name and arguments that says so.
         """
-        if not isinstance(message, str):
-            raise ConfigError(f"t.send takes text, not {quote(message)}.")
+        if not (isinstance(message, str) and message):
+            raise ConfigError(f"t.send needs some text, and got {quote(message)}.")
         if not (isinstance(approve, bool) or callable(approve)):
             raise ConfigError("approve is True, False or a function of (name, args).")
         return self._watch(self._conversation.send(message, approve))
