@@ -1,7 +1,8 @@
 """The thread store's SQL, written once for SQLite and PostgreSQL."""
 
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Mapping, Sequence
+from copy import copy
+from typing import Any, Protocol, Self
 
 import msgspec
 
@@ -40,19 +41,25 @@ _OWNED = "id = $1 AND user_id = $2"
 _steps = msgspec.json.Decoder(list[list[Message]])
 
 
-def upgrade(
-    version: int, migrations: Sequence[Sequence[str]] = MIGRATIONS, table: str = "schema_version"
-) -> list[str]:
-    """The statements that bring a database from `version` up to date."""
-    if version > len(migrations):
+def upgrade(version: int, own: Mapping[int, Sequence[str]] | None = None) -> list[str]:
+    """The statements that bring a database from `version` up to date.
+
+    `own` has, by the version that they lead to, statements that only one engine needs.
+    """
+    own = own or {}
+    if version > len(MIGRATIONS):
         raise ConfigError(
             f"The thread database has schema version {version}, and this appkit knows up to "
-            f"{len(migrations)}. Upgrade appkit, or point APPKIT_DATABASE_URL elsewhere."
+            f"{len(MIGRATIONS)}. Upgrade appkit, or point APPKIT_DATABASE_URL elsewhere."
         )
     return [
         sql
-        for number, migration in enumerate(migrations[version:], version + 1)
-        for sql in (*migration, f"INSERT INTO {table} VALUES ({number})")
+        for number, migration in enumerate(MIGRATIONS[version:], version + 1)
+        for sql in (
+            *migration,
+            *own.get(number, ()),
+            f"INSERT INTO schema_version VALUES ({number})",
+        )
     ]
 
 
@@ -60,12 +67,21 @@ class Database(Protocol):
     join_steps: str  # the engine's aggregate that joins `messages` with commas, in order
 
     async def transact(self, *statements: Statement) -> list[Rows]:
-        """Run them as one transaction, and give the rows of each."""
+        """Run them as one transaction, and give the rows of each.
+
+        A write has at most five values, all text, and returns no more than `RETURNING 1`.
+        """
 
 
 class SqlThreadStore:
     def __init__(self, database: Database) -> None:
         self._database = database
+
+    def through(self, database: Database) -> Self:
+        """The same store, with whatever a subclass adds, on another way into its database."""
+        view = copy(self)
+        view._database = database
+        return view
 
     async def create(self, thread: Thread) -> None:
         summary = thread.id, thread.user_id, thread.title, thread.created_at, thread.updated_at

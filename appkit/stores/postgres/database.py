@@ -35,7 +35,6 @@ class Pool:
         self._reachable = True
 
     async def open(self, address: PostgresAddress, schema: str) -> None:
-        """`schema` is a quoted name."""
         await load_driver()
         import asyncpg
 

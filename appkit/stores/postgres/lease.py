@@ -7,84 +7,80 @@ Invariants:
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from appkit.core.events import Ended, Event
-from appkit.core.messages import Thread
 from appkit.core.store import Lease, LeaseLost, LocalRun
 from appkit.stores.postgres import journal
 from appkit.stores.postgres.database import JOIN_STEPS, Pool
-from appkit.stores.sql import Database, Rows, SqlThreadStore, Statement
+from appkit.stores.postgres.store import PostgresThreadStore
+from appkit.stores.sql import Rows, Statement
 
+_STATEMENT_WIDTH = 6  # as `execute_all` reads it
 _SHARE = """
     WITH held AS (
         SELECT id, user_id FROM leases WHERE id = ANY($1) AND expires_at > now() FOR KEY SHARE
     ), copied AS (
         INSERT INTO journal SELECT id, upto, user_id, events
         FROM held JOIN unnest($1::text[], $2::int[], $3::text[]) batch (id, upto, events) USING (id)
-        WHERE events IS NOT NULL ON CONFLICT DO NOTHING)
-    SELECT id FROM held"""
+        WHERE events IS NOT NULL ON CONFLICT DO NOTHING)"""
 _RELEASE = """
     WITH gone AS (DELETE FROM leases WHERE id = $1 AND expires_at > now() RETURNING id, user_id)
     INSERT INTO journal SELECT id, $2, user_id, $3, now() FROM gone WHERE $3::text IS NOT NULL"""
 
 
 class PostgresLease(Lease):
+    """Also the `Database` of its own store, whose every transaction first checks the lease."""
+
     join_steps = JOIN_STEPS
 
-    def __init__(self, run: LocalRun, pool: Pool, forget: Callable[[str, bool], None]) -> None:
-        super().__init__(_FencedStore(self, pool))
+    def __init__(
+        self, run: LocalRun, store: PostgresThreadStore, forget: Callable[[str, bool], None]
+    ) -> None:
+        super().__init__(store.through(self))
         self.run = run
         self.shared = 0  # how many of the run's events are known to be in the journal
         self.renewed_at: float | None = None  # None until its row exists
-        self._pool = pool
+        self._pool = store.pool
         self._forget = forget
 
     def unshared(self) -> Sequence[Event]:
         return self.run.events_from(self.shared) if self.run.resumable else ()
 
     async def transact(self, *statements: Statement) -> list[Rows]:
-        batches = Batches([self])
-        async with self._pool.transaction() as transaction:
-            if not await transaction.fetch(*batches.statement):
-                raise LeaseLost
-            rows = await transaction.transact(*statements)
-        batches.committed()
-        return rows
+        if all(sql.startswith("SELECT") for sql, *_ in statements):  # a read needs no lease
+            return await self._pool.transact(*statements)
+        padded = [[*s, *[None] * (_STATEMENT_WIDTH - len(s))] for s in statements]
+        counts = await self._while_held("execute_all($4)", padded)
+        return [[(1,)] * count for count in counts]
 
     async def confirm(self) -> None:
-        await self.transact()
+        await self._while_held("true")
+
+    async def _while_held(self, expression: str, *values: object) -> Any:
+        rows = await share(self._pool, [self], expression, *values)
+        if not rows:
+            raise LeaseLost
+        return rows[0][0]
 
     async def release(self, ending: Ended | None) -> None:
         last = [*self.unshared(), ending] if ending and self.run.resumable else []
-        self._forget(self.run.id, False)
+        upto, stranded = self.shared + len(last), True
         try:
-            upto = self.shared + len(last)
             await self._pool.fetch(_RELEASE, self.run.id, upto, journal.encode(last))
-        except BaseException:
-            self._forget(self.run.id, True)
-            raise
+            stranded = False
+        finally:
+            self._forget(self.run.id, stranded)
 
 
-class Batches:
-    """The new events of some runs. Its statement gives the ids of those that have their lease."""
-
-    def __init__(self, leases: Sequence[PostgresLease]) -> None:
-        events = [lease.unshared() for lease in leases]
-        self._leases = leases
-        self._ends = [lease.shared + len(new) for lease, new in zip(leases, events, strict=True)]
-        ids = [lease.run.id for lease in leases]
-        self.statement = _SHARE, ids, self._ends, [journal.encode(new) for new in events]
-
-    def committed(self) -> None:
-        for lease, end in zip(self._leases, self._ends, strict=True):
-            lease.shared = max(lease.shared, end)
-
-
-class _FencedStore(SqlThreadStore):
-    def __init__(self, fenced: Database, pool: Pool) -> None:
-        super().__init__(fenced)
-        self._pool = pool
-
-    async def get(self, thread_id: str, user_id: str) -> Thread | None:
-        """A read needs no lease, and so no transaction."""
-        return await SqlThreadStore(self._pool).get(thread_id, user_id)
+async def share(
+    pool: Pool, leases: Sequence[PostgresLease], expression: str = "true", *values: object
+) -> Rows:
+    """Copy the runs' new events, and evaluate `expression` for each that still has its lease."""
+    events = [lease.unshared() for lease in leases]
+    ends = [lease.shared + len(new) for lease, new in zip(leases, events, strict=True)]
+    batches = [lease.run.id for lease in leases], ends, [journal.encode(new) for new in events]
+    rows = await pool.fetch(f"{_SHARE} SELECT {expression} FROM held", *batches, *values)
+    for lease, end in zip(leases, ends, strict=True):
+        lease.shared = max(lease.shared, end)
+    return rows

@@ -16,7 +16,7 @@ from appkit.core.errors import ThreadMoved, TooManyRuns, Unavailable
 from appkit.core.messages import new_id
 from appkit.core.store import Lease, LeaseLost, LocalRun, Run, RunLedger
 from appkit.stores.postgres import timing
-from appkit.stores.postgres.lease import Batches, PostgresLease
+from appkit.stores.postgres.lease import PostgresLease, share
 from appkit.stores.postgres.reaper import reap
 from appkit.stores.postgres.remote import RemoteRun
 from appkit.stores.postgres.store import PostgresThreadStore
@@ -52,6 +52,8 @@ _EXPIRE = """
 
 
 class PostgresLedger(RunLedger):
+    store: PostgresThreadStore
+
     def __init__(self, store: PostgresThreadStore) -> None:
         super().__init__(store)
         self._pool = store.pool
@@ -81,7 +83,7 @@ class PostgresLedger(RunLedger):
 
     async def claim(self, run: LocalRun, slots: int, on_wait: Callable[[], None]) -> Lease:
         # It is known before its row exists, so that no request can come too early.
-        lease = self._leases[run.id] = PostgresLease(run, self._pool, self._forget)
+        lease = self._leases[run.id] = PostgresLease(run, self.store, self._forget)
         try:
             answer = await self._queue(run, slots)
             lease.renewed_at = time.monotonic()
@@ -95,13 +97,13 @@ class PostgresLedger(RunLedger):
 
     async def find(self, stream_id: str) -> Run | None:
         rows = await self._pool.fetch(_OWNER, stream_id)
-        return RemoteRun(stream_id, rows[0][0], self._pool) if rows else None
+        return RemoteRun(stream_id, rows[0][0], self.store) if rows else None
 
     async def active(self, user_id: str) -> dict[str, str]:
         rows = await self._pool.fetch(_ACTIVE, user_id)
         if not all(alive for *_, alive in rows):
             self._busy_at = time.monotonic()
-            await reap(self._pool, user_id)
+            await reap(self.store, user_id)
             rows = await self._pool.fetch(_ACTIVE, user_id)
         return {thread: run for thread, run, instance, _ in rows if instance != self._instance}
 
@@ -123,7 +125,7 @@ class PostgresLedger(RunLedger):
             if not waiting:
                 return
             if some_are_dead:
-                await reap(self._pool, run.user_id)
+                await reap(self.store, run.user_id)
             await asyncio.sleep(timing.TICK_SECONDS / 2)
         raise LeaseLost
 
@@ -135,9 +137,7 @@ class PostgresLedger(RunLedger):
 
     async def _share_events(self) -> None:
         if behind := [lease for lease in self._leases.values() if lease.unshared()]:
-            batches = Batches(behind)
-            await self._pool.fetch(*batches.statement)
-            batches.committed()
+            await share(self._pool, behind)
 
     async def _serve_requests(self) -> None:
         rows = await self._pool.fetch(_TAKE_REQUESTS, self._instance) if self._leases else ()
@@ -176,7 +176,7 @@ class PostgresLedger(RunLedger):
         idle = 0 if self._leases or self._stranded else time.monotonic() - self._busy_at
         if idle < timing.KEEP_SECONDS + timing.LEASE_SECONDS:
             await self._give_up()
-            await reap(self._pool)
+            await reap(self.store)
             await self._pool.fetch(_EXPIRE, timing.KEEP_SECONDS)
 
     async def _give_up(self) -> None:

@@ -6,9 +6,9 @@ from appkit.core.errors import Unavailable
 from appkit.core.events import Event
 from appkit.core.messages import Outcome
 from appkit.stores.postgres import journal
-from appkit.stores.postgres.database import Pool, Transaction
+from appkit.stores.postgres.database import Transaction
 from appkit.stores.postgres.remains import closing_events, closing_messages
-from appkit.stores.sql import SqlThreadStore
+from appkit.stores.postgres.store import PostgresThreadStore
 
 log = structlog.get_logger()
 
@@ -22,20 +22,20 @@ _BATCHES = "SELECT upto, events FROM journal WHERE run_id = $1 ORDER BY upto"
 _EPILOGUE = "INSERT INTO journal VALUES ($1, $2, $3, $4, now(), true)"
 
 
-async def reap(pool: Pool, user_id: str | None = None) -> None:
+async def reap(store: PostgresThreadStore, user_id: str | None = None) -> None:
     """End the dead runs of one user, or of all."""
     query = (_DEAD,) if user_id is None else (f"{_DEAD} AND user_id = $1", user_id)
-    for [run_id] in await pool.fetch(*query):
+    for [run_id] in await store.pool.fetch(*query):
         try:
-            async with pool.transaction() as transaction:
-                await _end(transaction, run_id)
+            async with store.pool.transaction() as transaction:
+                await _end(run_id, store.through(transaction), transaction)
         except Unavailable:
             raise
         except Exception:  # one unreadable run must not strand the others
             log.exception("a run that lost its instance cannot be ended", stream=run_id)
 
 
-async def _end(transaction: Transaction, run_id: str) -> None:
+async def _end(run_id: str, store: PostgresThreadStore, transaction: Transaction) -> None:
     taken = await transaction.fetch(_TAKE, run_id)
     if not taken:
         return
@@ -44,7 +44,6 @@ async def _end(transaction: Transaction, run_id: str) -> None:
     for upto, text in await transaction.fetch(_BATCHES, run_id):
         events += journal.unread(upto, text, len(events))
 
-    store = SqlThreadStore(transaction)
     thread = await store.get(thread_id, user_id)
     stored = thread.messages[-1].outcome if thread and thread.messages else None
     outcome = Outcome(response_id, agent, "incomplete", reason="interrupted")

@@ -10,8 +10,8 @@ from appkit.core.errors import Unavailable
 from appkit.core.events import Ended, Event
 from appkit.core.store import Epilogue, StopReason
 from appkit.stores.postgres import journal, timing
-from appkit.stores.postgres.database import Pool
 from appkit.stores.postgres.reaper import reap
+from appkit.stores.postgres.store import PostgresThreadStore
 
 CANCEL_WAIT_SECONDS = 2
 BATCHES_PER_READ = 100
@@ -30,10 +30,11 @@ _ANSWER = f"SELECT verdict, taken, ({_ALIVE}) FROM requests WHERE id = $2"
 
 
 class RemoteRun:
-    def __init__(self, stream_id: str, user_id: str, pool: Pool) -> None:
+    def __init__(self, stream_id: str, user_id: str, store: PostgresThreadStore) -> None:
         self.id = stream_id
         self.user_id = user_id
-        self._pool = pool
+        self._store = store
+        self._pool = store.pool
 
     async def follow(self) -> AsyncIterator[Sequence[Event]]:
         """It waits out an outage. A run that shares no events stops without an ending."""
@@ -52,7 +53,7 @@ class RemoteRun:
                 if alive is None:
                     return
                 if not alive:
-                    await reap(self._pool, self.user_id)
+                    await reap(self._store, self.user_id)
             await asyncio.sleep(timing.TICK_SECONDS)
 
     async def is_live(self) -> bool:
@@ -73,6 +74,8 @@ class RemoteRun:
             await asyncio.sleep(timing.TICK_SECONDS / 2)
             [[verdict, taken, alive]] = await self._pool.fetch(_ANSWER, self.id, asked[0][0])
             # Once the request is taken, the run may obey it and end before its verdict is written.
-            if verdict is not None or not (taken or alive):
+            if verdict is not None or (alive is None and not taken):
                 return bool(verdict)
+            if alive is False:
+                await reap(self._store, self.user_id)
         raise Unavailable("The run's instance did not answer. Its stream shows what happened.")

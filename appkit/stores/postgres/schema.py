@@ -8,9 +8,9 @@ from appkit.stores.sql import CURRENT_VERSION, VERSION_TABLE, upgrade
 if TYPE_CHECKING:
     from appkit.stores.postgres.database import Connection
 
-# As in `sql.MIGRATIONS`, with a version of its own.
-MIGRATIONS = [
-    [
+# By schema version. A change here needs a new entry in `sql.MIGRATIONS`, if only an empty one.
+LEDGER = {
+    1: [
         # A row for each live run. The lowest `place` on a thread holds it, and the others wait.
         """CREATE TABLE leases (
             id TEXT PRIMARY KEY,
@@ -74,31 +74,39 @@ MIGRATIONS = [
                 now() + make_interval(secs => seconds));
             RETURN CASE WHEN busy THEN 'waiting' ELSE 'held' END;
         END $$""",
+        # A transaction in one round trip. Each row is a statement and up to five values, all text.
+        """CREATE FUNCTION execute_all(statements TEXT[][]) RETURNS BIGINT[] LANGUAGE plpgsql AS $$
+        DECLARE
+            s TEXT[];
+            changed BIGINT;
+            counts BIGINT[];
+        BEGIN
+            FOREACH s SLICE 1 IN ARRAY statements LOOP
+                EXECUTE s[1] USING s[2], s[3], s[4], s[5], s[6];
+                GET DIAGNOSTICS changed = ROW_COUNT;
+                counts := counts || changed;
+            END LOOP;
+            RETURN counts;
+        END $$""",
         # Any role can read a comment, so this tells the database from others under any address.
         """DO $$ BEGIN
             EXECUTE format('COMMENT ON TABLE threads IS %L', 'appkit ' || gen_random_uuid());
         END $$""",
     ],
-]
+}
 MARK = "SELECT obj_description('threads'::regclass, 'pg_class')"
 HAS_MARK = "SELECT EXISTS (SELECT FROM pg_description WHERE description = $1)"
 
-_LEDGER_VERSIONS = "ledger_version"
-
 
 async def migrate(connection: "Connection", schema: str) -> None:
-    """Call it in a transaction. `schema` is a quoted name."""
+    """Call it in a transaction."""
     encoding = await connection.fetchval("SHOW server_encoding")
     if encoding != "UTF8":
         raise ConfigError(f"The thread database is encoded as {encoding}. Create one in UTF8.")
     await connection.execute("SELECT pg_advisory_xact_lock(hashtext($1), 0)", schema)
     # IF NOT EXISTS would need the right to create it, even where an administrator already has.
-    exists = "SELECT true FROM pg_namespace WHERE '\"' || nspname || '\"' = $1"
-    if not await connection.fetchval(exists, schema):
+    if not await connection.fetchval("SELECT true FROM pg_namespace WHERE nspname = $1", schema):
         await connection.execute(f"CREATE SCHEMA {schema}")
     await connection.execute(VERSION_TABLE)
-    await connection.execute(VERSION_TABLE.replace("schema_version", _LEDGER_VERSIONS))
-    threads = await connection.fetchval(CURRENT_VERSION)
-    ledger = await connection.fetchval(CURRENT_VERSION.replace("schema_version", _LEDGER_VERSIONS))
-    for sql in upgrade(threads) + upgrade(ledger, MIGRATIONS, _LEDGER_VERSIONS):
+    for sql in upgrade(await connection.fetchval(CURRENT_VERSION), LEDGER):
         await connection.execute(sql)

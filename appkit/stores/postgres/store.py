@@ -57,5 +57,4 @@ class PostgresThreadStore(SqlThreadStore):
     def _schema(self) -> str:
         """On Lakebase a schema is its creator's alone, so apps and developers get one each."""
         app = None if self._url else env("DATABRICKS_APP_NAME")
-        name = f"appkit_{re.sub('[^a-z0-9]', '_', app.lower())}" if app else "appkit"
-        return f'"{name}"'
+        return f"appkit_{re.sub('[^a-z0-9]', '_', app.lower())}" if app else "appkit"
