@@ -206,8 +206,9 @@ async def test_messages_to_a_busy_thread_are_stored_in_order_and_the_last_is_ans
     ]
 
 
-async def test_the_users_limit_is_exact_across_instances(pair, model):
+async def test_the_users_limit_is_exact_across_instances(pair, model, sql):
     a, b = pair
+    await sql("ALTER TABLE appkit.leases ADD slow TEXT DEFAULT pg_sleep(0.1)")  # claims overlap
     go = asyncio.Event()
     model.replies += [[go, "Hi"]] * 10
 
