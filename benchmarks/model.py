@@ -21,13 +21,15 @@ TOOL = "get_weather"
 WORDS = (" The", " morning", " stays", " dry", ",", " with", " light", " wind", " and", " sun", ".")
 
 
-class Script(msgspec.Struct, frozen=True):
+class Script(msgspec.Struct, frozen=True, omit_defaults=True):
     """One turn: a step of `calls` tool calls, if any, then `tokens` tokens `gap_ms` apart."""
 
     tokens: int
     gap_ms: int = 0
     calls: int = 0
     turn: int = 0
+    tool: str = TOOL
+    arguments: str = ""  # for a tool other than TOOL, whose result only has to be no error
 
     @property
     def message(self) -> str:
@@ -81,9 +83,10 @@ def word_chunk(word: str) -> bytes:
 def call_chunks(script: Script) -> Iterator[bytes]:
     for index in range(script.calls):
         call = {"index": index, "id": f"call_{script.turn}_{index}", "type": "function"}
-        function = {"name": TOOL, "arguments": ""}
+        function = {"name": script.tool, "arguments": ""}
         yield delta(role="assistant", tool_calls=[{**call, "function": function}])
-        for piece in ('{"city":', f' "City {index}"', "}"):
+        pieces = [script.arguments] if script.arguments else ['{"city":', f' "City {index}"', "}"]
+        for piece in pieces:
             yield delta(tool_calls=[{"index": index, "function": {"arguments": piece}}])
 
 
@@ -100,6 +103,8 @@ def read_turn(body: Completion) -> tuple[Script, bool]:
     script = msgspec.json.decode(body.messages[asked].content, type=Script)
     results = [message.content for message in body.messages[asked:] if message.role == "tool"]
     expected = [f"Sunny in City {index}" for index in range(script.calls)]
+    if script.arguments:
+        expected = [result for result in results if not result.startswith('{"error"')]
     if results and sorted(results) != sorted(expected):
         raise web.HTTPBadRequest(text=f"Expected the tool results {expected}, got {results}.")
     return script, len(results) < script.calls

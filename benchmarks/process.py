@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -84,7 +84,11 @@ def serve(
             error.add_note(f"Output of `{' '.join(command)}`:\n{tail or '(none)'}")
             raise
         finally:
-            child.kill()  # Its data is scratch, so a graceful stop would only cost time.
+            # Its data is scratch, so a graceful stop would only cost time.
+            with suppress(psutil.NoSuchProcess):
+                for descendant in psutil.Process(child.pid).children(recursive=True):
+                    descendant.kill()
+            child.kill()
             child.wait()
 
 

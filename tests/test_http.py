@@ -84,7 +84,11 @@ async def test_a_malformed_body_gets_a_4xx(start, http, data, headers, status, c
 
 
 async def test_the_longest_message_is_counted_in_characters(start):
-    assert (await (await start()).ask("😀" * 64_000)).status == "completed"
+    client = await start()
+
+    assert (await client.ask("😀" * 64_000)).status == "completed"
+    with pytest.raises(ApiError, match="HTTP 400: message exceeds the 64000-character limit"):
+        await client.ask("😀" * 64_001)
 
 
 async def test_info_config_and_health(start, http):

@@ -1,9 +1,11 @@
 """Requests to one app."""
 
 from collections.abc import Awaitable, Callable, Mapping
+from itertools import chain
 from typing import Any
 
 import aiohttp
+import msgspec
 from yarl import URL
 
 from appkit.core.errors import AppKitError, ConfigError
@@ -43,7 +45,19 @@ class Connection:
             response = await http.send(method, url, headers=headers, **options)
             if response.status == 200:
                 return response
-            refusal = await http.Refusal.read(response)
+            async with response:
+                body = await http.read_up_to(response, http.MAX_ERROR_BYTES)
         except http.NETWORK_ERRORS as error:
             raise ApiError(f"Cannot reach {self.url}: {str(error) or 'timed out'}") from None
-        raise ApiError(f"HTTP {refusal.status}: {refusal.message}", refusal.status)
+        raise ApiError(f"HTTP {response.status}: {_reason(response, body)}", response.status)
+
+
+class _Invalid(msgspec.Struct):
+    details: dict[str, list[str]]
+
+
+def _reason(response: aiohttp.ClientResponse, body: bytes) -> str:
+    try:
+        return "; ".join(chain(*msgspec.json.decode(body, type=_Invalid).details.values()))
+    except ValueError:
+        return http.Refusal.parse(response.status, body).message or response.reason or ""

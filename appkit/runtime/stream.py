@@ -39,7 +39,8 @@ from appkit.runtime.transcript import Transcript
 from appkit.runtime.turn import Services, Turn
 
 CANCEL_WAIT_SECONDS = 2
-MAX_THREAD_CHARS = 20_000_000
+MAX_THREAD_CHARS = 10_000_000
+MAX_THREAD_MESSAGES = 10_000
 
 
 class Owner(Protocol):
@@ -158,6 +159,7 @@ class Stream:
         """Read the thread, and store the new messages in it."""
         turn, write = self._turn, partial(self._write, store) if self._turn.keep else None
         if turn.thread_id is None:
+            _check_size(turn.messages)  # which may be a branch of another thread
             if turn.keep:
                 title = as_title(next((m.content for m in turn.messages if m.role == "user"), ""))
                 thread = Thread(
@@ -172,8 +174,7 @@ class Stream:
         earlier = found.messages
         if turn.after and not (earlier[-1].outcome and earlier[-1].outcome.id == turn.after):
             raise ThreadMoved
-        if sum(len(message.content) for message in earlier) > MAX_THREAD_CHARS:
-            raise TooLarge(f"This thread is over {MAX_THREAD_CHARS} characters. Start a new one.")
+        _check_size(earlier)
         transcript = Transcript(earlier, write)
         transcript.messages += [*history.missing_results(earlier), *turn.messages]
         await transcript.save()
@@ -247,3 +248,10 @@ class Stream:
             self._spoke = True
         if self._owner:
             self._owner.observe(self, event)
+
+
+def _check_size(messages: Sequence[Message]) -> None:
+    chars = sum(len(message.content) for message in messages)
+    if chars > MAX_THREAD_CHARS or len(messages) > MAX_THREAD_MESSAGES:
+        limits = f"{MAX_THREAD_MESSAGES} messages or {MAX_THREAD_CHARS} characters"
+        raise TooLarge(f"This thread has reached its limit of {limits}. Start a new one.")
