@@ -1,7 +1,8 @@
 """Threads and what they hold. These structs are the stored form and the wire form alike."""
 
 import random
-from datetime import UTC, datetime
+import time
+from functools import lru_cache
 from typing import Any, Literal
 
 from msgspec import Struct, field
@@ -16,17 +17,23 @@ _random = random.Random()  # our own, out of reach of a tool that calls random.s
 
 
 def new_id() -> str:
-    """A random UUID, without the system call of `uuid4`.
+    """A UUID of version 7. It starts with the time, so new rows share the pages of an index.
 
     An id is a name and no secret: every route checks who owns what it names.
     """
-    h = _random.randbytes(16).hex()
-    return f"{h[:8]}-{h[8:12]}-4{h[13:16]}-a{h[17:20]}-{h[20:]}"
+    h = f"{time.time_ns() // 1_000_000:012x}{_random.getrandbits(80):020x}"
+    return f"{h[:8]}-{h[8:12]}-7{h[13:16]}-a{h[17:20]}-{h[20:]}"
 
 
 def now() -> str:
     """The time as JavaScript writes it, which also sorts as text."""
-    return datetime.now(UTC).isoformat(timespec="milliseconds")[:-6] + "Z"
+    seconds, milliseconds = divmod(time.time_ns() // 1_000_000, 1000)
+    return f"{_to_the_second(seconds)}.{milliseconds:03}Z"
+
+
+@lru_cache(maxsize=1)
+def _to_the_second(seconds: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
 
 
 class Record(Struct, frozen=True, rename="camel", omit_defaults=True): ...

@@ -1,5 +1,6 @@
 """Where a model is served, and what its refusals mean for the developer."""
 
+from functools import lru_cache
 from typing import Protocol
 
 from yarl import URL
@@ -12,6 +13,8 @@ from appkit.workspace.http import Refusal
 MODEL_SETTINGS = "`model` in the agent, APPKIT_MODEL or DATABRICKS_SERVING_ENDPOINT_NAME"
 
 Address = tuple[URL, dict[str, str]]  # and the headers to send there
+
+_with_path = lru_cache(URL.with_path)
 
 
 class Endpoint(Protocol):
@@ -31,7 +34,7 @@ class DatabricksEndpoint:
             login = await self.credentials.login()
         except WorkspaceError as error:
             raise ModelError(str(error)) from None
-        return login.host.with_path(self._path), login.headers
+        return _with_path(login.host, self._path), login.headers
 
     def advice(self, refusal: Refusal) -> str:
         if refusal.status == 404:

@@ -45,7 +45,9 @@ class Intake:
         if not self._body.is_eof():
             loop = asyncio.get_running_loop()
             self._gathering = loop.create_future()
-            timer = loop.call_later(GATHER_SECONDS, self._wake)
+            # All streams keep one beat: handled one after another, they find the CPU's cache warm.
+            beat = (loop.time() // GATHER_SECONDS + 1) * GATHER_SECONDS
+            timer = loop.call_at(beat, self._wake)
             try:
                 await self._gathering
             finally:

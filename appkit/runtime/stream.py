@@ -68,7 +68,6 @@ class Stream:
         self._services = services
         self._owner = owner
         self._admission: asyncio.Future[Exception | None] = asyncio.Future()
-        self._approvals = Approvals(self._emit, services.approval.timeout_ms)
         self._state: RunState | None = None
         self._loop_task: asyncio.Task[Reason | None] | None = None
         self._stopped: StopReason | Exception | None = None
@@ -89,7 +88,8 @@ class Stream:
         return not self.settled.is_set()
 
     async def decide(self, approval_id: str, decision: Literal["approve", "deny"]) -> bool:
-        return not self._stopped and self._approvals.settle(approval_id, decision)
+        state = None if self._stopped else self._state
+        return state is not None and state.approvals.settle(approval_id, decision)
 
     async def cancel(self, reason: StopReason = "cancelled") -> None:
         self.stop(reason)
@@ -136,7 +136,7 @@ class Stream:
             self.refuse(refusal)
         if self._owner:
             self._owner.release(self)
-        self._state = self._loop_task = None
+        self._state = self._loop_task = None  # no cycle is left to keep the token in memory
 
     async def _claim(self, previous: "Stream | None") -> Lease:
         """The claim comes before the wait, so that no message on another instance overtakes it."""
@@ -196,7 +196,7 @@ class Stream:
             lease,
             thread_id or self.thread_id,
             self._emit,
-            self._approvals,
+            Approvals(self._emit, services.approval.timeout_ms),
             transcript,
         )
         span = services.tracer.start(

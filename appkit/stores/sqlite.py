@@ -99,13 +99,20 @@ class _Sqlite:
     async def _commit_waiting(self, connection: sqlite3.Connection) -> None:
         loop = asyncio.get_running_loop()
         try:
-            while batch := self._waiting[:MAX_BATCH]:
-                del self._waiting[:MAX_BATCH]
-                _deliver(
-                    batch, await loop.run_in_executor(self._thread, _commit, connection, batch)
-                )
+            while self._waiting:
+                await self._let_others_join()
+                batch, self._waiting = self._waiting[:MAX_BATCH], self._waiting[MAX_BATCH:]
+                results = await loop.run_in_executor(self._thread, _commit, connection, batch)
+                _deliver(batch, results)
         finally:
             self._pump = None
+
+    async def _let_others_join(self) -> None:
+        """Yield to the loop for as long as each of its rounds brings more work."""
+        seen = 0
+        while seen < len(self._waiting) < MAX_BATCH:
+            seen = len(self._waiting)
+            await asyncio.sleep(0)
 
 
 def _commit(connection: sqlite3.Connection, batch: list[_Job]) -> list[list[Rows] | Exception]:

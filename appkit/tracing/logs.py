@@ -5,6 +5,7 @@ from typing import Any
 
 import structlog
 
+from appkit.core.messages import now
 from appkit.core.text import to_json
 
 
@@ -21,9 +22,8 @@ def configure_logs(production: bool) -> None:
     ]
     if production:
         render = [
-            structlog.processors.TimeStamper("iso"),
             structlog.processors.format_exc_info,
-            lambda logger, method, event: to_json(event),
+            lambda logger, method, event: to_json({"timestamp": now(), **event}),
         ]
     structlog.configure(
         processors=[structlog.processors.add_log_level, *render],

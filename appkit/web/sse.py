@@ -51,6 +51,7 @@ async def send_events(
                 request.transport.abort()
         finally:
             response.stop_streaming()
+        await response.wait()  # or the heartbeat's exception is left for the garbage collector
     return response
 
 
