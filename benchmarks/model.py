@@ -5,9 +5,11 @@ a request that lacks the prompt, the tool or a tool's result: no host can win by
 """
 
 import asyncio
+import socket
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from itertools import cycle, islice
 from typing import Any
@@ -113,6 +115,10 @@ def read_turn(body: Completion) -> tuple[Script, bool]:
 async def complete(request: web.Request) -> web.StreamResponse:
     script, calling = read_turn(msgspec.json.decode(await request.read(), type=Completion))
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+    # Unpaced tokens leave together, each still its own HTTP chunk. If they dribbled out, a host's
+    # cost would depend on how its reads happened to race this process's writes.
+    connection = request.get_extra_info("socket")
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, not script.gap_ms)
     await response.prepare(request)
     started = time.monotonic()
     for sent, piece in enumerate(call_chunks(script) if calling else text_chunks(script)):
@@ -123,6 +129,8 @@ async def complete(request: web.Request) -> web.StreamResponse:
     await response.write(delta("tool_calls" if calling else "stop"))
     await response.write(chunk([], usage=usage))
     await response.write_eof(b"data: [DONE]\n\n")
+    with suppress(OSError):  # The host may have hung up.
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, False)
     return response
 
 
