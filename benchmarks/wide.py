@@ -8,10 +8,12 @@ import subprocess
 import sys
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from pathlib import Path
 
 import aiohttp
 import msgspec
+import psutil
 import uvloop
 
 from appkit import Message, SqliteThreadStore, Thread, create_agent, run_agent, tool
@@ -196,12 +198,23 @@ async def until_idle(*servers: Server) -> None:
         await asyncio.sleep(1)
 
 
-@case("PostgreSQL: the app's CPU per turn, by tokens", 50)
-async def postgres(model: Server, size: int) -> float:
+async def on_postgres(model: Server, tokens: int, *, of_database: bool) -> float:
     with Postgres() as database, project() as root:
         url = database.url(database.new_database())
         with served(model, root, APPKIT_DATABASE_URL=url) as server:
-            return await cpu_ms(server, Script(tokens=size))
+            pid = int((database.folder / "data/postmaster.pid").read_text().split()[0])
+            watched = replace(server, process=psutil.Process(pid)) if of_database else server
+            return await cpu_ms(watched, Script(tokens), turns=1000)
+
+
+@case("On PostgreSQL: the app's CPU per turn, by tokens", 50)
+async def postgres(model: Server, size: int) -> float:
+    return await on_postgres(model, size, of_database=False)
+
+
+@case("On PostgreSQL: the database's CPU per turn, by tokens", 50)
+async def database(model: Server, size: int) -> float:
+    return await on_postgres(model, size, of_database=True)
 
 
 @case("Listing 100 threads: time, by threads that the user has", 10_000)
