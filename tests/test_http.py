@@ -1,5 +1,6 @@
 """Requests that are wrong, callers who are unknown, and the routes around chat."""
 
+import asyncio
 import json
 import re
 
@@ -134,6 +135,28 @@ async def test_threads_are_paged_newest_first_and_private(start):
             await eve.request(method, f"threads/{ids[0]}", json={"title": "Mine"})
     renamed = await client.request("PATCH", f"threads/{ids[0]}", json={"title": " Plans "})
     assert renamed["title"] == (await client.thread(ids[0]))["title"] == "Plans"
+
+
+async def test_a_title_of_which_nothing_would_be_left_is_refused(start):
+    client = await start()
+    chat = await client.ask("Go")
+
+    with pytest.raises(ApiError, match="HTTP 400"):
+        await client.request("PATCH", f"threads/{chat.thread_id}", json={"title": "\0"})
+
+
+@pytest.mark.parametrize(
+    "header", [b"X-Forwarded-Access-Token: secret\0", b"Content-Encoding: gzip"]
+)
+async def test_broken_http_is_refused_and_not_quoted_in_the_log(start, caplog, header):
+    reader, writer = await asyncio.open_connection("127.0.0.1", (await start()).url.port)
+    head = b"POST /chat HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+
+    writer.write(head + header + b"\r\nContent-Length: 4\r\n\r\nnull")
+
+    assert (await reader.read()).split()[1] == b"400"
+    assert caplog.text == ""
+    writer.close()
 
 
 @pytest.mark.parametrize("query", ["limit=0", "limit=x", "limit=1001", "view=all", "cursor=é"])

@@ -120,16 +120,18 @@ async def test_killed_in_mid_answer_the_text_is_kept_and_the_slot_freed(pair):
     assert (await b.client.ask("New thread")).status == "completed"
 
 
-async def test_a_reader_who_is_ahead_of_the_journal_still_gets_the_ending(pair):
+async def test_a_reader_who_is_ahead_of_the_journal_gets_each_closing_event_once(pair):
     a, b = pair
     chat = await a.client.chat("talk")
-    await chat.until(DELTA)
+    await watched(chat, b, DELTA)
 
     await a.kill()
 
     elsewhere = await (await resumed(b.client, chat.stream_id, after=50)).finish()
     assert elsewhere.reason == "interrupted"
-    assert elsewhere.events[0]["sequence_number"] == 51
+    first, *rest = elsewhere.events
+    again = await resumed(b.client, chat.stream_id, after=first["sequence_number"])
+    assert [event async for event in again] == rest
 
 
 async def test_killed_in_mid_tool_the_outcome_is_unknown_and_the_thread_goes_on(pair):
@@ -229,7 +231,9 @@ async def test_an_answer_that_was_stored_is_not_ended_twice(pair, postgres, data
     await a.kill()
     postgres.sql("ALTER TABLE appkit.journal DROP CONSTRAINT fault", name)
 
-    assert (await (await resumed(b.client, chat.stream_id)).finish()).events == chat.events
+    elsewhere = await (await resumed(b.client, chat.stream_id)).finish()
+    assert kinds(elsewhere) == kinds(chat)
+    assert elsewhere.events[-1]["response"] == chat.events[-1]["response"]
     assert await lines(b.client, chat.thread_id) == ["user: Hi", "assistant: Re: Hi (completed)"]
 
 

@@ -57,6 +57,15 @@ async def test_a_response_and_its_retrieval(api, model):
     assert (again.id, again.output, again.usage) == (response.id, response.output, response.usage)
 
 
+async def test_a_retrieved_answer_holds_none_of_the_input(api, model):
+    model.replies.append("Second.")
+    said = [{"role": "user", "content": "Count"}, {"role": "assistant", "content": "First."}]
+
+    response = await api.create(model="main", input=said)
+
+    assert (await api.retrieve(response.id)).output_text == response.output_text == "Second."
+
+
 @pytest.mark.parametrize("path", ["invocations", "api/agents/invocations", "api/agents/responses"])
 async def test_every_alias(client, model, http, path):
     model.replies.append("Hi")

@@ -4,12 +4,23 @@ import asyncio
 import socket
 import threading
 from collections import Counter
+from contextlib import suppress
 
 import pytest
 
-from appkit import Limits, MemoryThreadStore, create_agent, tool
-from appkit.client import ApiError, Chat
-from appkit.core.events import Thinking
+from appkit import (
+    ApprovalPolicy,
+    Limits,
+    MemoryThreadStore,
+    ToolContext,
+    ToolError,
+    create_agent,
+    tool,
+)
+from appkit.client import ApiError, Chat, Client
+from appkit.core.errors import ModelError
+from appkit.core.events import Text, Thinking
+from appkit.core.model import Finish, RequestedCall
 from appkit.runtime import journal, workers
 from appkit.testing import ScriptedModel, call
 from appkit.web import sse
@@ -328,3 +339,120 @@ async def test_an_ephemeral_agent_stores_nothing_and_deletes_nothing(serve):
     assert [m.content for m in model.requests[2].messages] == ["One", "Kept", "Three"]
     [thread] = (await client.request("GET", "threads"))["threads"]
     assert [m["content"] for m in thread["messages"]] == ["One", "Kept"]
+
+
+async def test_a_message_that_waited_for_a_deleted_thread_fails(start):
+    writes = Writes()
+    writes.hold()
+    store = MemoryThreadStore()
+    client = await start(call("close", ticket=1), tools=[writes.tool], thread_store=store)
+    first = await client.chat("One")
+    await first.decide(await first.until("appkit.approval_pending"), True)
+    await writes.running.wait()
+    second = await client.chat("Two", thread_id=first.thread_id)
+
+    await store.delete(first.thread_id, "local")
+    writes.release()
+
+    assert (await first.finish()).reason == "interrupted"
+    assert (await second.finish()).error == f"Thread {first.thread_id} not found"
+
+
+async def test_two_apps_that_write_to_one_sqlite_thread_leave_it_usable(start, tmp_path):
+    writes, settings = Writes(), {"database_url": f"sqlite:///{tmp_path}/shared.db"}
+    writes.hold()
+    a = await start(call("close", ticket=1), "Closed.", tools=[writes.tool], settings=settings)
+    b = await start("Hello", "Yes", settings=settings)
+    chat = await a.chat("Close it")
+    await chat.decide(await chat.until("appkit.approval_pending"), True)
+    await writes.running.wait()
+    await b.ask("Hi", thread_id=chat.thread_id)
+    writes.release()
+    await chat.finish()
+
+    await b.ask("Done?", thread_id=chat.thread_id)
+
+    sent = [message.content for message in b.model.requests[-1].messages]
+    assert sent == ["Close it", "", "closed 1", "Hi", "Hello", "Closed.", "Done?"]
+
+
+@pytest.mark.parametrize(("text", "shown"), [("half \ud83d", "half \ufffd"), ("", "ModelError")])
+async def test_an_error_with_any_text_ends_its_run(start, text, shown):
+    chat = await (await start(ModelError(text))).ask("Go")
+
+    assert (kinds(chat)[-2:], chat.error) == (["error", "response.failed"], shown)
+
+
+async def test_a_model_that_swallows_the_cancel_starts_no_tool(serve):
+    class Deaf:
+        async def run(self, request):
+            yield Text("Hm")
+            with suppress(asyncio.CancelledError):
+                await asyncio.Event().wait()
+            yield Finish(calls=(call("close", ticket=1),))
+
+    writes = Writes()
+    agent = create_agent(instructions="", model=Deaf(), tools=[writes.tool], max_steps=1)
+    client = await serve(agent, approval=ApprovalPolicy(require_for_destructive=False))
+    chat = await client.chat("Go")
+    await chat.until(DELTA)
+
+    await chat.cancel()
+
+    assert ((await chat.finish()).reason, writes.started) == ("cancelled", [])
+    assert await contents(client, chat.thread_id) == ["Go", "Hm"]
+
+
+class Unprintable(Exception):
+    def __str__(self):
+        return self.missing
+
+
+@pytest.mark.parametrize("error", [Unprintable(), GeneratorExit(), asyncio.CancelledError()])
+async def test_a_write_that_raises_anything_is_never_said_not_to_have_run(start, error):
+    @tool(effect="write")
+    async def pay():
+        raise error
+
+    approval = ApprovalPolicy(require_for_destructive=False)
+    chat = await (await start(call("pay"), "Sorry.", tools=[pay], approval=approval)).ask("Go")
+
+    assert chat.text == "Sorry." and "not run" not in outputs(chat)[0]
+
+
+async def test_a_tool_cannot_pass_on_its_users_token(start):
+    @tool
+    async def whoami(fail: bool, ctx: ToolContext):
+        if fail:
+            raise ToolError(f"Refused: Bearer {ctx.caller.token}")
+        return ctx.caller
+
+    calls = [call("whoami", fail=True), call("whoami", fail=False)]
+    url = (await start(calls, "Done.", tools=[whoami])).url
+
+    chat = await Client(str(url), {"X-Forwarded-Access-Token": "dapi" + "0" * 32}).ask("Go")
+
+    assert ["***" in output and "dapi" not in output for output in outputs(chat)] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("event", "problem"),
+    [
+        ("Hi", "it yielded a str"),
+        (Finish(usage=None), "Finish.usage is not a Usage"),
+        (Finish(calls=(RequestedCall("ping", {}),)), "arguments as JSON text"),
+        (None, "its run() is not an async generator"),
+    ],
+)
+async def test_an_adapter_that_breaks_its_contract_is_told_how(serve, event, problem):
+    async def yields(self, request):
+        yield event
+
+    async def returns(self, request):
+        return "Hi"
+
+    adapter = type("Mine", (), {"run": yields if event else returns})()
+
+    chat = await (await serve(create_agent(instructions="", model=adapter))).ask("Go")
+
+    assert chat.error.startswith("The adapter Mine must yield") and problem in chat.error

@@ -177,6 +177,15 @@ async def test_threads_outlive_the_process(database):
         assert await store.get(thread.id, "ann") == thread
 
 
+async def test_a_new_sqlite_file_that_another_process_is_setting_up_is_waited_for(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "threads.db", isolation_level=None)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        asyncio.get_running_loop().call_later(0.2, other.rollback)
+
+        async with SqliteThreadStore(tmp_path / "threads.db") as store:
+            assert await store.list("ann", 1) == []
+
+
 async def test_deleting_leaves_no_message_behind(database):
     async with database.store() as store:
         await store.delete((await created(store, Message("user", "Hi"))).id, "ann")

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 if TYPE_CHECKING:
     from databricks.sdk import WorkspaceClient
 
+MIN_TOKEN_CHARS = 20  # a shorter one is made up, and may be an ordinary word
+
 
 @dataclass(frozen=True, slots=True)
 class Caller:
@@ -14,6 +16,12 @@ class Caller:
     token: str | None = field(default=None, repr=False)
     # Whether, with no token, tools may use the app's own credentials. Never true behind a proxy.
     may_act_as_app: bool = False
+
+    def without_token(self, text: str) -> str:
+        """A tool may return its context, or raise an error that quotes a header."""
+        if self.token and len(self.token) >= MIN_TOKEN_CHARS:
+            return text.replace(self.token, "***")
+        return text
 
 
 class WorkspaceApi(Protocol):

@@ -33,6 +33,26 @@ def missing_results(messages: Sequence[Message]) -> list[Message]:
     return []
 
 
+def for_model(messages: Sequence[Message]) -> list[Message]:
+    """Without system messages, and with exactly one result right after each call.
+
+    Two processes on one SQLite file, or a write that lands after its timeout, can put a result
+    late, twice or nowhere. A model would refuse that thread ever after.
+    """
+    ordered: list[Message | ToolCall] = []  # a call holds the place of its result
+    places: dict[str | None, int] = {}
+    for message in messages:
+        if message.role == "tool":
+            if message.tool_call_id in places and message.content != OUTCOME_UNKNOWN:
+                ordered[places[message.tool_call_id]] = message
+        elif message.role != "system":
+            ordered.append(message)
+            for call in message.tool_calls:
+                places[call.id] = len(ordered)
+                ordered.append(call)
+    return [m if isinstance(m, Message) else result_of(m, OUTCOME_UNKNOWN, True) for m in ordered]
+
+
 def size(messages: Sequence[Message]) -> int:
     return sum(map(_size, messages))
 

@@ -39,8 +39,8 @@ class ThreadStore(Protocol):
 class Epilogue(list[Event]):
     """The last batch of a run whose instance died, written in its stead by another.
 
-    The run may have sent more events than it shared, so a reader gets all of these however far
-    it says that it has read.
+    The run may have sent more events than it shared, so these are numbered from above any
+    that it can have sent.
     """
 
 

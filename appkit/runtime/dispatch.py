@@ -7,7 +7,6 @@ Invariants:
 """
 
 import asyncio
-import inspect
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import partial
@@ -17,21 +16,20 @@ from typing import Any
 from appkit.core.arguments import InvalidArguments, read_arguments
 from appkit.core.errors import BudgetExhausted, ToolError, available
 from appkit.core.events import ToolCalled, ToolReturned
-from appkit.core.history import OUTCOME_UNKNOWN, result_of
+from appkit.core.history import result_of
 from appkit.core.messages import Message, ToolCall, new_id
 from appkit.core.model import RequestedCall
 from appkit.core.spans import Span
 from appkit.core.text import result_text, to_json, well_formed
 from appkit.core.tools import Tool, ToolContext, Toolset
-from appkit.runtime.failures import report, stored
+from appkit.runtime.execution import execute
+from appkit.runtime.failures import report, stored, text_of
 from appkit.runtime.scope import Allowance, Scope
 
 Delegate = Callable[["Call", str, str], Awaitable[str]]
 
-CLEANUP_SECONDS = 1  # for a cancelled tool to tell its own service
 CUT_OFF = "the reply reached its token limit in mid-call. Try again, more briefly."
 NOT_RUN = "The tool was not run, because the run ended first."
-CANCELLED = "The tool was cancelled before it finished."
 
 
 async def answer_calls(scope: Scope, calls: Sequence["Call"], delegate: Delegate) -> None:
@@ -154,22 +152,12 @@ class Call:
         return approved
 
     async def _execute(self, tool: Tool, arguments: dict[str, Any]) -> None:
-        timeout_ms = self.scope.run.services.limits.tool_call_timeout_ms
-        self.allowance = Allowance(timeout_ms / 1000)
+        run = self.scope.run
+        self.allowance = Allowance(run.services.limits.tool_call_timeout_ms / 1000)
         self.span = self.scope.span.child("TOOL", tool.name, self.record.args)
-        task = asyncio.create_task(self._invoke(tool, arguments))
-        cancelled = await self._wait_for(task, tool)
-        failure = None
-        if not task.done() or task.cancelled():
-            output, is_error = OUTCOME_UNKNOWN if tool.mutating else CANCELLED, True
-            if self.allowance.left <= 0:
-                output = (
-                    f"The tool timed out after {timeout_ms} ms (tool_call_timeout_ms). {output}"
-                )
-        elif failure := task.exception():
-            output, is_error = self._describe(failure), True
-        else:
-            output, is_error = task.result(), False
+        result, is_error, cancelled = await execute(tool, arguments, run, self.allowance)
+        output = result if isinstance(result, str) else self._describe(result)
+        output = run.turn.caller.without_token(output)
         if is_error and self.allowance.writes:  # or else the model would do them again
             output += f"\nBefore that, the sub-agent ran: {'; '.join(self.allowance.writes)}"
         for caller in self.scope.callers if tool.mutating else ():
@@ -178,44 +166,13 @@ class Call:
             )
         self.answer(result_text(output) if is_error else output, is_error)
         self.span.end(output, error=output if is_error else None)
-        if tool.delegates and failure and not isinstance(failure, ToolError):
-            raise failure  # the budget or the store, which belong to the whole run
+        if tool.delegates and not isinstance(result, str | ToolError):
+            raise result  # the budget or the store, which belong to the whole run
         if cancelled:
             raise asyncio.CancelledError
 
-    async def _invoke(self, tool: Tool, arguments: dict[str, Any]) -> str:
-        def call_in_thread() -> object:
-            value = tool.function(**arguments)  # a generator does its work as it is read
-            return value if inspect.isawaitable(value) else result_text(value)
-
-        try:
-            if inspect.iscoroutinefunction(tool.function):
-                return result_text(await tool.function(**arguments))
-            run = self.scope.run
-            value = await run.services.workers.run(run.turn.caller.user_id, call_in_thread)
-            return value if isinstance(value, str) else result_text(await value)  # type: ignore[misc]
-        except SystemExit as error:  # which would end the server
-            raise RuntimeError(f"raised {error!r}") from error
-
-    async def _wait_for(self, task: asyncio.Task[str], tool: Tool) -> bool:
-        """Wait until `task` ends or has been given up. True if the run was cancelled meanwhile."""
-        cancelled = giving_up = False
-        while not task.done():
-            try:
-                if giving_up:
-                    task.cancel()
-                    # A sub-agent may be in the middle of a write, which has its own timeout.
-                    await asyncio.wait([task], timeout=None if tool.delegates else CLEANUP_SECONDS)
-                    break
-                await asyncio.wait([task], timeout=self.allowance.left)
-                giving_up = self.allowance.left <= 0
-            except asyncio.CancelledError:
-                cancelled = True
-                giving_up = giving_up or not tool.mutating or self.scope.run.abandoned
-        return cancelled
-
     def _describe(self, error: BaseException) -> str:
         if isinstance(error, ToolError | BudgetExhausted):
-            return str(error)
+            return text_of(error)
         production = self.scope.run.services.production
         return report(error, "a tool raised", production, tool=self.record.name)

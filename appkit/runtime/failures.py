@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Awaitable
+from contextlib import suppress
 from typing import TypeVar
 
 import structlog
@@ -19,7 +20,17 @@ def report(error: BaseException, what: str, production: bool, **context: object)
     reference = secrets.token_hex(4)
     log.error(what, reference=reference, exc_info=error, **context)
     name = type(error).__name__
-    return f"{name} (log reference {reference})" if production else well_formed(f"{name}: {error}")
+    if production:
+        return f"{name} (log reference {reference})"
+    return name if (text := text_of(error)) == name else f"{name}: {text}"
+
+
+def text_of(error: BaseException) -> str:
+    """Never empty, and fit for JSON, whoever wrote the exception."""
+    with suppress(Exception):
+        if text := str(error):
+            return well_formed(text)
+    return type(error).__name__
 
 
 async def stored(operation: Awaitable[T]) -> T:

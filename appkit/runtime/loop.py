@@ -1,23 +1,17 @@
 """The one loop: ask the model, answer its tool calls, and ask again."""
 
 import asyncio
-from contextlib import aclosing
 from dataclasses import replace
 
-from msgspec.structs import replace as replace_field
-
 from appkit.core import history
-from appkit.core.errors import ContextTooLong, ModelError, ToolError
-from appkit.core.events import Origin, Retrying, Text
+from appkit.core.errors import ModelError, ToolError
+from appkit.core.events import Origin
 from appkit.core.messages import Message, Reason
-from appkit.core.model import Finish, FinishReason, ModelRequest, model_name
-from appkit.core.text import well_formed
+from appkit.core.model import FinishReason, ModelRequest
+from appkit.runtime.asking import ask_model
 from appkit.runtime.dispatch import Call, answer_calls
 from appkit.runtime.scope import Scope
 from appkit.runtime.transcript import Transcript
-
-MAX_REPLY_CHARS = 4 << 20
-SHRINK = 0.7  # of what the model has just refused as too long
 
 _CUT_SHORT: dict[FinishReason, Reason] = {
     "length": "max_output_tokens",
@@ -29,7 +23,7 @@ async def run_loop(scope: Scope) -> Reason | None:
     """Run the agent until it has answered. Returns why it stopped short, if it did."""
     request = await _standing_request(scope)
     for _ in range(scope.agent.definition.max_steps):
-        text, finish = await _ask_within_window(scope, request)
+        text, finish = await ask_model(scope, request)
         requested = () if finish.reason == "content_filter" else finish.calls
         calls = [Call(scope, request.tools, r, finish.reason == "length") for r in requested]
         made = tuple(call.record for call in calls)
@@ -56,60 +50,6 @@ async def _standing_request(scope: Scope) -> ModelRequest:
             sections.append(await agent.catalog.forced_prompt(turn.skill, turn.caller))
     system = "\n\n".join(filter(None, sections))
     return ModelRequest(system, (), tools, max_tokens, params, agent.hosted_tools)
-
-
-async def _ask_within_window(scope: Scope, request: ModelRequest) -> tuple[str, Finish]:
-    windows = scope.run.services.windows
-    key = model_name(scope.agent.adapter), scope.run.thread_id
-    whole = [message for message in scope.transcript.messages if message.role != "system"]
-    budget = known = windows.budget(key)
-    messages = history.fit(whole, budget)
-    while True:
-        try:
-            reply = await _ask(scope, replace_field(request, messages=messages))
-        except ContextTooLong:
-            refused = history.size(messages)
-            budget = int(refused * SHRINK)
-            messages = history.fit(whole, budget)
-            if history.size(messages) >= refused:
-                raise
-            continue
-        if budget != known:
-            windows.remember(key, max(budget, history.size(messages)))
-        return reply
-
-
-async def _ask(scope: Scope, request: ModelRequest) -> tuple[str, Finish]:
-    """One model call. If it fails or is cancelled, the text so far goes into the transcript."""
-    run, adapter = scope.run, scope.agent.adapter
-    span = scope.span.child("CHAT_MODEL", model_name(adapter), request)
-    said: list[str] = []
-    chars = 0
-    finish = None
-    try:
-        async with aclosing(adapter.run(request)) as events:
-            async for event in events:
-                if isinstance(event, Finish):
-                    finish = event
-                elif isinstance(event, Retrying):
-                    run.emit(event)
-                elif text := well_formed(event.text):
-                    if (chars := chars + len(text)) > MAX_REPLY_CHARS:
-                        raise ModelError(f"The model's reply is over {MAX_REPLY_CHARS} characters.")
-                    if isinstance(event, Text):
-                        said.append(text)
-                    run.emit(type(event)(text, scope.origin))
-        if finish is None:
-            raise ModelError(f"The adapter {model_name(adapter)} ended without Finish.")
-    except BaseException as error:
-        span.fail(error, "".join(said))
-        if said:
-            scope.transcript.add(Message("assistant", "".join(said)))
-        raise
-    run.usage += finish.usage
-    text = "".join(said)
-    span.end({"content": text, "tool_calls": finish.calls}, usage=finish.usage)
-    return text, finish
 
 
 async def _delegate(call: Call, key: str, task: str) -> str:

@@ -30,6 +30,7 @@ class RunState:
     tool_calls: int = 0
     usage: Usage = field(default_factory=Usage)
     write_lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    stopped: bool = False
     abandoned: bool = False  # the process is ending: even a write is no longer waited for
 
 

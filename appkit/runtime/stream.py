@@ -15,32 +15,20 @@ from functools import partial
 from typing import Literal, Protocol
 
 from appkit.core import history
-from appkit.core.errors import AppKitError, ThreadMoved, ThreadNotFound, TooLarge
+from appkit.core.errors import AppKitError, ThreadNotFound, TooLarge
 from appkit.core.events import Ended, Event, Started, Text, Traced
-from appkit.core.messages import (
-    Message,
-    Outcome,
-    Reason,
-    Thread,
-    Usage,
-    as_title,
-    new_id,
-    now,
-    response_id,
-)
-from appkit.core.store import Lease, LeaseLost, StopReason, ThreadStore
+from appkit.core.messages import Outcome, Reason, Usage, new_id, response_id
+from appkit.core.store import Lease, LeaseLost, StopReason
 from appkit.registry.registry import RegisteredAgent
 from appkit.runtime import journal
 from appkit.runtime.approvals import Approvals
-from appkit.runtime.failures import report, stored
+from appkit.runtime.failures import report, stored, text_of
 from appkit.runtime.loop import run_loop
 from appkit.runtime.scope import RunState, Scope
-from appkit.runtime.transcript import Transcript
+from appkit.runtime.transcript import Transcript, open_transcript
 from appkit.runtime.turn import Services, Turn
 
 CANCEL_WAIT_SECONDS = 2
-MAX_THREAD_CHARS = 10_000_000
-MAX_THREAD_MESSAGES = 10_000
 
 
 class Owner(Protocol):
@@ -99,14 +87,16 @@ class Stream:
     def stop(self, why: StopReason | Exception) -> None:
         if not self._stopped:
             self._stopped = why
-            if self._loop_task:
-                self._loop_task.cancel()
+            self._cancel_loop()
 
     def abandon(self) -> None:
         """Stop, without waiting for a write that is under way."""
         self._stopped = self._stopped or "interrupted"
+        self._cancel_loop(abandon=True)
+
+    def _cancel_loop(self, abandon: bool = False) -> None:
         if self._state and self._loop_task:
-            self._state.abandoned = True
+            self._state.stopped, self._state.abandoned = True, abandon
             self._loop_task.cancel()
 
     def refuse(self, error: Exception) -> None:
@@ -119,7 +109,7 @@ class Stream:
         ending: Ended | None = None
         try:
             lease = await self._claim(previous)
-            transcript = await self._open(lease.store)
+            transcript = await open_transcript(self._turn, self.thread_id, lease.store)
             self._admit()
             ending = Ended(await self._answer(agent, lease, transcript))
         except Exception as error:
@@ -127,8 +117,9 @@ class Stream:
                 ending = Ended(self._outcome(error))
             else:
                 refusal = error
-        with suppress(AppKitError):  # a lease that cannot be given back runs out
-            await stored(lease.release(ending)) if lease else None
+        if lease:
+            with suppress(AppKitError):  # a lease that cannot be given back runs out
+                await stored(lease.release(ending))
         if ending:
             self._emit(ending)
             self.settled.set()
@@ -154,35 +145,6 @@ class Stream:
     def _admit(self) -> None:
         if not self._admission.done():
             self._admission.set_result(None)
-
-    async def _open(self, store: ThreadStore) -> Transcript:
-        """Read the thread, and store the new messages in it."""
-        turn, write = self._turn, partial(self._write, store) if self._turn.keep else None
-        if turn.thread_id is None:
-            _check_size(turn.messages)  # which may be a branch of another thread
-            if turn.keep:
-                title = as_title(next((m.content for m in turn.messages if m.role == "user"), ""))
-                thread = Thread(
-                    self.thread_id, self.user_id, title, at := now(), at, [*turn.messages]
-                )
-                await stored(store.create(thread))
-            return Transcript(turn.messages, write)
-
-        found = await stored(store.get(turn.thread_id, self.user_id))
-        if found is None:
-            raise ThreadNotFound(turn.thread_id)
-        earlier = found.messages
-        if turn.after and not (earlier[-1].outcome and earlier[-1].outcome.id == turn.after):
-            raise ThreadMoved
-        _check_size(earlier)
-        transcript = Transcript(earlier, write)
-        transcript.messages += [*history.missing_results(earlier), *turn.messages]
-        await transcript.save()
-        return transcript
-
-    async def _write(self, store: ThreadStore, messages: Sequence[Message]) -> None:
-        if not await stored(store.add_messages(self.thread_id, self.user_id, messages)):
-            raise ThreadNotFound(self.thread_id)
 
     async def _answer(
         self, agent: RegisteredAgent, lease: Lease, transcript: Transcript
@@ -229,12 +191,13 @@ class Stream:
         outcome = partial(Outcome, self.response_id, self.agent_id, usage=usage)
         if cause is None:
             return outcome("completed")
-        if isinstance(cause, ThreadNotFound | LeaseLost):  # the thread was taken from under the run
+        # The thread was taken from under the run. Before it began, that loses the user's message.
+        if self._state and isinstance(cause, ThreadNotFound | LeaseLost):
             cause = "interrupted"
         if isinstance(cause, str):
             return outcome("incomplete", reason=cause)
         if isinstance(cause, AppKitError):
-            return outcome("failed", error=str(cause))
+            return outcome("failed", error=text_of(cause))
         text = report(cause, "a run crashed", self._services.production, stream=self.id)
         return outcome("failed", error=text)
 
@@ -248,10 +211,3 @@ class Stream:
             self._spoke = True
         if self._owner:
             self._owner.observe(self, event)
-
-
-def _check_size(messages: Sequence[Message]) -> None:
-    chars = sum(len(message.content) for message in messages)
-    if chars > MAX_THREAD_CHARS or len(messages) > MAX_THREAD_MESSAGES:
-        limits = f"{MAX_THREAD_MESSAGES} messages or {MAX_THREAD_CHARS} characters"
-        raise TooLarge(f"This thread has reached its limit of {limits}. Start a new one.")

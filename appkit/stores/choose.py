@@ -6,6 +6,7 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontext
 from appkit.core.errors import ConfigError, Unavailable
 from appkit.core.settings import Settings
 from appkit.core.store import RunLedger, ThreadStore
+from appkit.stores.guarded import guarded
 from appkit.stores.postgres.database import describe
 from appkit.stores.postgres.ledger import PostgresLedger
 from appkit.stores.postgres.store import PostgresThreadStore
@@ -40,7 +41,7 @@ async def open_ledger(store: ThreadStore) -> AsyncIterator[RunLedger]:
         if isinstance(store, PostgresThreadStore):
             yield await stack.enter_async_context(PostgresLedger(store))
         else:
-            yield RunLedger(store)
+            yield RunLedger(guarded(store))
 
 
 async def keep_private(store: ThreadStore, exposed: PostgresAddress) -> None:

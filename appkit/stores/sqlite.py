@@ -6,6 +6,7 @@ so a busy server pays for one commit, and one wake-up of the event loop, for man
 
 import asyncio
 import sqlite3
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -23,6 +24,7 @@ from appkit.stores.sql import (
 
 MAX_QUEUED = 50_000
 MAX_BATCH = 256
+LOCK_SECONDS = 5.0  # for which another process may keep us waiting
 
 
 class SqliteThreadStore(SqlThreadStore):
@@ -48,10 +50,10 @@ class SqliteThreadStore(SqlThreadStore):
 def _connect(path: Path) -> sqlite3.Connection:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.touch(0o600)
-    connection = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+    connection = sqlite3.connect(path, LOCK_SECONDS, isolation_level=None, check_same_thread=False)
     try:
-        connection.executescript("PRAGMA journal_mode = WAL; PRAGMA foreign_keys = ON")
-        connection.execute("PRAGMA synchronous = FULL")
+        _use_wal(connection)
+        connection.executescript("PRAGMA foreign_keys = ON; PRAGMA synchronous = FULL")
         connection.execute("BEGIN IMMEDIATE")
         connection.execute(VERSION_TABLE)
         for sql in upgrade(connection.execute(CURRENT_VERSION).fetchone()[0]):
@@ -61,6 +63,19 @@ def _connect(path: Path) -> sqlite3.Connection:
         connection.close()
         raise
     return connection
+
+
+def _use_wal(connection: sqlite3.Connection) -> None:
+    """The one statement for which SQLite does not wait when another process has the lock."""
+    deadline = time.monotonic() + LOCK_SECONDS
+    while True:
+        try:
+            connection.execute("PRAGMA journal_mode = WAL")
+            return
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+        time.sleep(0.01)
 
 
 class _Job(NamedTuple):

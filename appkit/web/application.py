@@ -1,8 +1,10 @@
 """Puts the routes together."""
 
+import logging
 from collections.abc import Iterable
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from appkit.core.settings import Settings
 from appkit.runtime.supervisor import Supervisor
@@ -14,6 +16,16 @@ from appkit.web.replies import guard
 from appkit.web.responses import routes as responses
 
 
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """Broken HTTP gets its 400. The traceback would quote the request, tokens and all."""
+    error = record.exc_info[1] if record.exc_info else None
+    return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
+
+
+_http_log = logging.getLogger("aiohttp.server.appkit")
+_http_log.addFilter(_is_our_fault)
+
+
 def web_application(
     settings: Settings,
     identity: Identity,
@@ -21,7 +33,9 @@ def web_application(
     routes: Iterable[web.AbstractRouteDef],
 ) -> web.Application:
     middlewares = [guard(identity, settings.production)]
-    application = web.Application(middlewares=middlewares, client_max_size=MAX_BODY_BYTES)
+    application = web.Application(
+        middlewares=middlewares, client_max_size=MAX_BODY_BYTES, handler_args={"logger": _http_log}
+    )
     application[SETTINGS], application[IDENTITY] = settings, identity
     application.router.add_get("/health", status.health)
     if supervisor:

@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 
 from appkit.core.arguments import locate
 from appkit.core.errors import InvalidField, RequestError, TooLarge
-from appkit.core.messages import MAX_TITLE_CHARS
+from appkit.core.messages import MAX_TITLE_CHARS, as_title
 
 T = TypeVar("T")
 
@@ -59,6 +59,8 @@ class RenameBody(_Body):
 
     def __post_init__(self) -> None:
         check_text("title", self.title, MAX_TITLE_CHARS)
+        self.title = as_title(self.title)
+        check_text("title", self.title)
 
 
 def check_text(field: str, text: str, limit: int = MAX_MESSAGE_CHARS) -> None:

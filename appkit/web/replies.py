@@ -7,8 +7,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from appkit.core import errors
-from appkit.core.text import well_formed
-from appkit.runtime.failures import report
+from appkit.runtime.failures import report, text_of
 from appkit.web.identity import Identity
 
 _STATUSES: dict[type, int] = {
@@ -59,7 +58,7 @@ def guard(identity: Identity, production: bool) -> Middleware:
 
 def _error_reply(error: Exception, production: bool, path: str) -> web.Response:
     status = next((_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES), None)
-    body: dict[str, object] = {"error": well_formed(str(error))}
+    body: dict[str, object] = {"error": text_of(error)}
     if status is None:
         status, body = 500, {"error": report(error, "a route raised", production, path=path)}
     elif isinstance(error, errors.InvalidField):

@@ -19,6 +19,7 @@ STALL_SECONDS = 30.0  # for which a client may take nothing before it is dropped
 WRITE_BYTES = 64 << 10
 QUICK_BYTES = 8 << 10
 MAX_READERS_PER_RUN = 20
+EPILOGUE_NUMBER = 1_000_000  # more payloads than a full journal gives
 
 Payload = dict[str, Any]
 
@@ -62,7 +63,7 @@ async def _relay(
     prefix = b"id: %b:" % run.id.encode()
     async for batch in run.follow():
         if isinstance(batch, Epilogue):  # the client may have read more than the journal kept
-            number = max(number, after + 1)
+            number = EPILOGUE_NUMBER
         frames = b""
         for event in batch:
             for payload in encoder.payloads(event):

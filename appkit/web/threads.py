@@ -7,7 +7,7 @@ import msgspec
 from aiohttp import web
 
 from appkit.core.errors import InvalidField, NotFound
-from appkit.core.messages import ThreadSummary, as_title
+from appkit.core.messages import ThreadSummary
 from appkit.core.store import Position
 from appkit.runtime.failures import stored
 from appkit.web.bodies import Id, RenameBody, read_body
@@ -58,7 +58,7 @@ async def get_thread(request: web.Request) -> web.Response:
 
 @routes.patch("/api/agents/threads/{id}")
 async def rename_thread(request: web.Request) -> web.StreamResponse:
-    title = as_title((await read_body(request, RenameBody)).title)
+    title = (await read_body(request, RenameBody)).title
     await stored(store_of(request).rename(path_id(request), get_caller(request).user_id, title))
     return await get_thread(request)
 

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 log = structlog.get_logger()
 
 POOL_SIZE = 8
-IDLE_SECONDS = 50  # Lakebase may scale to zero after 60, and drop connections without a word
 OPERATION_SECONDS = CONNECT_SECONDS + 5
 JOIN_STEPS = "string_agg(messages, ',' ORDER BY position)"
 # SQLSTATE classes that blame the statement (its data, a constraint, its rights), not the service.
@@ -56,15 +55,7 @@ class Pool:
             OSError,
             WorkspaceError,
         )
-        self._pool = await asyncpg.create_pool(
-            min_size=0,
-            max_size=POOL_SIZE,
-            max_inactive_connection_lifetime=IDLE_SECONDS,
-            connect=address.connect,
-            init=prepare,
-            reset=keep_settings,
-            **address.options,
-        )
+        self._pool = await address.open_pool(POOL_SIZE, init=prepare, reset=keep_settings)
 
     async def close(self) -> None:
         pool, self._pool = self._pool, None

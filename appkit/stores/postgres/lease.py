@@ -11,6 +11,7 @@ from typing import Any
 
 from appkit.core.events import Ended, Event
 from appkit.core.store import Lease, LeaseLost, LocalRun
+from appkit.stores.guarded import guarded
 from appkit.stores.postgres import journal
 from appkit.stores.postgres.database import JOIN_STEPS, Pool
 from appkit.stores.postgres.store import PostgresThreadStore
@@ -37,7 +38,7 @@ class PostgresLease(Lease):
     def __init__(
         self, run: LocalRun, store: PostgresThreadStore, forget: Callable[[str, bool], None]
     ) -> None:
-        super().__init__(store.through(self))
+        super().__init__(guarded(store.through(self)))
         self.run = run
         self.shared = 0  # how many of the run's events are known to be in the journal
         self.renewed_at: float | None = None  # None until its row exists

@@ -15,6 +15,7 @@ import structlog
 from appkit.core.errors import ThreadMoved, TooManyRuns, Unavailable
 from appkit.core.messages import new_id
 from appkit.core.store import Lease, LeaseLost, LocalRun, Run, RunLedger
+from appkit.stores.guarded import guarded
 from appkit.stores.postgres import timing
 from appkit.stores.postgres.lease import PostgresLease, share
 from appkit.stores.postgres.reaper import reap
@@ -52,10 +53,9 @@ _EXPIRE = """
 
 
 class PostgresLedger(RunLedger):
-    store: PostgresThreadStore
-
     def __init__(self, store: PostgresThreadStore) -> None:
-        super().__init__(store)
+        super().__init__(guarded(store))
+        self._postgres = store
         self._pool = store.pool
         self._instance = new_id()
         self._leases: dict[str, PostgresLease] = {}
@@ -83,7 +83,7 @@ class PostgresLedger(RunLedger):
 
     async def claim(self, run: LocalRun, slots: int, on_wait: Callable[[], None]) -> Lease:
         # It is known before its row exists, so that no request can come too early.
-        lease = self._leases[run.id] = PostgresLease(run, self.store, self._forget)
+        lease = self._leases[run.id] = PostgresLease(run, self._postgres, self._forget)
         try:
             answer = await self._queue(run, slots)
             lease.renewed_at = time.monotonic()
@@ -97,13 +97,13 @@ class PostgresLedger(RunLedger):
 
     async def find(self, stream_id: str) -> Run | None:
         rows = await self._pool.fetch(_OWNER, stream_id)
-        return RemoteRun(stream_id, rows[0][0], self.store) if rows else None
+        return RemoteRun(stream_id, rows[0][0], self._postgres) if rows else None
 
     async def active(self, user_id: str) -> dict[str, str]:
         rows = await self._pool.fetch(_ACTIVE, user_id)
         if not all(alive for *_, alive in rows):
             self._busy_at = time.monotonic()
-            await reap(self.store, user_id)
+            await reap(self._postgres, user_id)
             rows = await self._pool.fetch(_ACTIVE, user_id)
         return {thread: run for thread, run, instance, _ in rows if instance != self._instance}
 
@@ -125,7 +125,7 @@ class PostgresLedger(RunLedger):
             if not waiting:
                 return
             if some_are_dead:
-                await reap(self.store, run.user_id)
+                await reap(self._postgres, run.user_id)
             await asyncio.sleep(timing.TICK_SECONDS / 2)
         raise LeaseLost
 
@@ -176,7 +176,7 @@ class PostgresLedger(RunLedger):
         idle = 0 if self._leases or self._stranded else time.monotonic() - self._busy_at
         if idle < timing.KEEP_SECONDS + timing.LEASE_SECONDS:
             await self._give_up()
-            await reap(self.store)
+            await reap(self._postgres)
             await self._pool.fetch(_EXPIRE, timing.KEEP_SECONDS)
 
     async def _give_up(self) -> None:

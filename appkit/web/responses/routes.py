@@ -65,7 +65,9 @@ async def retrieve(request: web.Request) -> web.Response:
     asked = max(i for i, message in enumerate(messages) if message.role == "user")
     created_at = datetime.fromisoformat(messages[asked].created_at).timestamp()
     response = opening(outcome.id, outcome.agent, created_at, stored=True)
-    return json_reply(finished(response, outcome, answer_text(messages[asked:])))
+    # A step of the run either calls tools or ends it. Any other message was part of the input.
+    steps = [message for message in messages[asked:] if message.tool_calls or message.outcome]
+    return json_reply(finished(response, outcome, answer_text(steps)))
 
 
 async def _respond(request: web.Request, body: ResponsesBody, turn: Turn) -> web.StreamResponse:
