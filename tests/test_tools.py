@@ -5,6 +5,7 @@ import collections
 import datetime
 import decimal
 import enum
+import itertools
 import json
 import pathlib
 import sys
@@ -194,6 +195,21 @@ async def test_any_ordinary_value_is_a_result(use, value, text):
     assert (made.output, made.is_error) == (text, False)
 
 
+async def test_an_endless_result_is_cut(use):
+    async def count():
+        for number in itertools.count():
+            yield number
+
+    cyclic = []
+    cyclic.append(cyclic)
+
+    for function in (count, lambda: itertools.count()):
+        output = (await use(tool(function, name="f"))).output
+        assert output.startswith("[0,1,2,") and output.endswith("exceeds 50000 limit]")
+    made = await use(tool(lambda: cyclic, name="f"))
+    assert "contains itself" in made.output and not made.is_error
+
+
 @pytest.mark.parametrize(
     ("error", "production", "text"),
     [
@@ -281,6 +297,7 @@ async def test_any_names_get_distinct_wire_names(workspace, serve, models):
         (lambda: tool(lambda *a: 1), r"a model cannot fill '\*a'"),
         (lambda: tool(lambda: 1, effect="delete"), "Available: destructive, read, update, write"),
         (lambda: tool(lambda: 1, efect="write"), "no option 'efect'"),
+        (lambda: tool(tool(lambda: 1, effect="write"), name="f"), "is a tool already"),
         (lambda: tool("name"), r"write @tool\(name='name'\)"),
         (lambda: tool(lambda: 1, schema={"type": "thing"}), "not a JSON schema"),
         (lambda: tool(lambda a: 1, schema=Plain), "have no JSON form"),

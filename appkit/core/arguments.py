@@ -4,11 +4,12 @@ import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import PurePath
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Optional
 
 import msgspec
 
 from appkit.core.errors import ConfigError
+from appkit.core.pydantic_arguments import PydanticParameter, uses_pydantic
 from appkit.core.text import well_formed
 
 MAX_NESTING = 64
@@ -26,26 +27,46 @@ class Arguments(NamedTuple):
 def from_parameters(
     parameters: Sequence[inspect.Parameter], descriptions: Mapping[str, str]
 ) -> Arguments:
-    fields: list[Any] = []
     for p in parameters:
         if p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY):
-            raise ConfigError(f"a model cannot fill '{p}'. Name each argument, or pass schema=")
-        hint = Any if p.annotation is p.empty else p.annotation
-        fields.append((p.name, hint, msgspec.NODEFAULT if p.default is p.empty else msgspec.UNSET))
+            shown = p.replace(annotation=p.empty)
+            raise ConfigError(f"a model cannot fill '{shown}'. Name each argument, or pass schema=")
+    foreign = {p.name: PydanticParameter(p) for p in parameters if uses_pydantic(p)}
+    fields = [_field(p, foreign.get(p.name)) for p in parameters]
     struct = msgspec.defstruct("Arguments", fields, kw_only=True, forbid_unknown_fields=True)
     schema, decode = _compile(struct)
     for p in parameters:
-        described = schema["properties"][p.name]
-        if descriptions.get(p.name):
-            described["description"] = descriptions[p.name]
-        if isinstance(p.default, str | int | float):
-            described["default"] = msgspec.to_builtins(p.default)
+        schema["properties"][p.name] |= foreign[p.name].schema if p.name in foreign else {}
+        schema["properties"][p.name] |= _notes(p, descriptions.get(p.name))
 
     def parse(text: str) -> dict[str, Any]:
         given = msgspec.structs.asdict(decode(text))
+        for name, parameter in foreign.items():
+            try:
+                given[name] = parameter.parse(given[name])
+            except ValueError as error:
+                raise InvalidArguments(f"{name}: {error}") from None
         return {name: value for name, value in given.items() if value is not msgspec.UNSET}
 
     return Arguments(schema, parse)
+
+
+def _field(p: inspect.Parameter, foreign: PydanticParameter | None) -> tuple[str, Any, object]:
+    """An optional one stays `UNSET`, so that the function's own default applies."""
+    hint: Any = Optional[p.annotation] if p.default is None else p.annotation  # noqa: UP045
+    required = foreign.required if foreign else p.default is p.empty
+    return p.name, Any if foreign else hint, msgspec.NODEFAULT if required else msgspec.UNSET
+
+
+def _notes(p: inspect.Parameter, documented: str | None) -> dict[str, Any]:
+    """The description, from the docstring or from `Annotated[str, "..."]`, and the default."""
+    annotated = (m for m in getattr(p.annotation, "__metadata__", ()) if isinstance(m, str))
+    notes = {}
+    if description := documented or next(annotated, None):
+        notes["description"] = description
+    if isinstance(p.default, str | int | float):
+        notes["default"] = msgspec.to_builtins(p.default)
+    return notes
 
 
 def from_type(hint: type, parameter: str) -> Arguments:
@@ -109,10 +130,14 @@ def _foreign_schema(hint: Any) -> dict[str, Any]:
         return dict(hint.model_json_schema())
     if issubclass(hint, PurePath):
         return {"type": "string"}
+    if hint is object:
+        return {"title": "Any value"}  # msgspec takes an empty schema for none
     raise TypeError(f"{hint.__name__} is not a struct, dataclass, TypedDict or enum")
 
 
 def _foreign_value(hint: Any, value: object) -> object:
+    if hint is object:
+        return value
     return hint(value) if issubclass(hint, PurePath) else hint.model_validate(value)
 
 

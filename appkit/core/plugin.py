@@ -26,7 +26,8 @@ class Plugin:
     def get_agent_tools(self) -> Iterable[Tool]:
         """The plugin's tools, under their local names."""
         members = {n: m for cls in reversed(type(self).__mro__) for n, m in vars(cls).items()}
-        return [getattr(self, n) for n, member in members.items() if isinstance(member, Tool)]
+        marked = [n for n, m in members.items() if isinstance(_unwrapped(m), Tool)]
+        return [getattr(self, name) for name in marked]
 
     def toolkit(
         self,
@@ -65,10 +66,16 @@ class Plugin:
         return matched
 
 
+def _unwrapped(member: object) -> object:
+    return member.__func__ if isinstance(member, classmethod | staticmethod) else member
+
+
 @asynccontextmanager
 async def running(plugin: Any, app: Any) -> AsyncIterator[None]:
     """A plugin's life. A third party's needs only a name, and may lack either step."""
-    if isinstance(plugin, type) or not isinstance(getattr(plugin, "name", None), str):
+    if isinstance(plugin, type):
+        raise ConfigError(f"{plugin.__name__} is not a plugin yet. Write {plugin.__name__}().")
+    if not isinstance(getattr(plugin, "name", None), str):
         raise ConfigError(f"{plugin!r} is not a plugin. Pass an instance that has a `name`.")
     if hasattr(plugin, "setup"):
         await plugin.setup(app)

@@ -3,11 +3,15 @@
 import dataclasses
 import json
 from collections.abc import Iterable, Mapping
+from itertools import islice
 from typing import Any
 
 import msgspec
 
 MAX_RESULT_CHARS = 50_000
+# So many items are over that limit already, and no more are read of a generator or a data frame.
+MAX_RESULT_ITEMS = MAX_RESULT_CHARS // 2
+ENDLESS = "[The tool ran, but its result contains itself or is nested too deep to be shown.]"
 
 
 def well_formed(text: str) -> str:
@@ -33,7 +37,10 @@ def result_text(value: object) -> str:
     """What the model is shown of a tool's return value."""
     if value is None:
         return ""
-    text = well_formed(str.__str__(value)) if isinstance(value, str) else to_json(value)
+    try:
+        text = well_formed(str.__str__(value)) if isinstance(value, str) else to_json(value)
+    except RecursionError:
+        return ENDLESS
     if len(text) <= MAX_RESULT_CHARS:
         return text
     notice = f"[Result truncated: {len(text)} chars exceeds {MAX_RESULT_CHARS} limit]"
@@ -45,7 +52,8 @@ def _builtin(value: Any) -> object:
     if hasattr(value, "model_dump"):  # pydantic
         return value.model_dump()
     if hasattr(value, "columns") and hasattr(value, "iloc"):  # pandas; a named index is data
-        return (value.reset_index() if any(value.index.names) else value).to_dict("records")
+        rows = value.iloc[:MAX_RESULT_ITEMS]
+        return (rows.reset_index() if any(rows.index.names) else rows).to_dict("records")
     for method in ("as_dict", "to_dicts", "to_dict", "tolist"):  # SDK, polars, pandas, numpy
         if hasattr(value, method):
             return getattr(value, method)()
@@ -55,7 +63,7 @@ def _builtin(value: Any) -> object:
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, Iterable) and not isinstance(value, str):
-        return list(value)
+        return list(islice(value, MAX_RESULT_ITEMS))
     if str(value) == object.__repr__(value):  # which says nothing
         return {k: v for k, v in getattr(value, "__dict__", {}).items() if not k.startswith("_")}
     return well_formed(str(value))

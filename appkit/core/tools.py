@@ -2,15 +2,18 @@
 
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import aclosing
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any, Literal, Protocol, TypedDict, Unpack, get_args, get_type_hints, overload
+from functools import partial, wraps
+from typing import Any, Literal, Protocol, TypedDict, Unpack, get_args, overload
 
 import docstring_parser
 
 from appkit.core.arguments import Arguments, from_parameters, from_schema, from_type
 from appkit.core.caller import Caller, WorkspaceApi
 from appkit.core.errors import ConfigError, available
+from appkit.core.signature import parameters_of, receiver_of, without_partial
+from appkit.core.text import MAX_RESULT_ITEMS
 
 Effect = Literal["read", "write", "update", "destructive"]
 
@@ -69,7 +72,10 @@ class Tool:
 
     def __get__(self, instance: object, owner: type | None = None) -> "Tool":
         """Bind a tool that is a method."""
-        if instance is None or next(iter(inspect.signature(self.function).parameters), 0) != "self":
+        receiver = receiver_of(self.function)
+        if receiver == "cls" and not isinstance(instance, type):
+            instance = owner
+        if receiver is None or instance is None:
             return self
         return replace(self, function=partial(self.function, instance))
 
@@ -97,17 +103,21 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOp
     """
     if function is None:
         return partial(tool, **options)
+    if isinstance(function, Tool):  # wrapping it anew would drop its effect, and so its gate
+        raise ConfigError(f"'{function.name}' is a tool already. To rename it, pass a dict.")
+    if isinstance(function, classmethod | staticmethod):
+        function = function.__func__
     if not callable(function):
         raise ConfigError(f"tool() takes a function. For a name, write @tool(name={function!r}).")
     if unknown := options.keys() - ToolOptions.__optional_keys__:
         choices = available(ToolOptions.__optional_keys__)
         raise ConfigError(f"tool() has no option '{unknown.pop()}'. {choices}")
     check_effect(options.get("effect"))
-    plain = function.func if isinstance(function, partial) else function
+    plain = without_partial(function)
     name = options.get("name") or getattr(plain, "__name__", type(plain).__name__)
     doc = docstring_parser.parse(inspect.getdoc(plain) or "")
     try:
-        parameters, context_parameter = _parameters(function, plain)
+        parameters, context_parameter = parameters_of(function, ToolContext)
         described = {p.arg_name: p.description or "" for p in doc.params}
         arguments = _arguments(options.get("schema"), parameters, described)
     except (ConfigError, NameError) as error:
@@ -116,7 +126,7 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOp
         name,
         options.get("description") or (doc.description or "").strip(),
         arguments,
-        function,
+        _collecting(function) if inspect.isasyncgenfunction(function) else function,
         context_parameter,
         effect="destructive" if options.get("destructive") else options.get("effect"),
         idempotent=options.get("idempotent"),
@@ -130,19 +140,20 @@ def check_effect(effect: object) -> None:
         raise ConfigError(f"no effect {effect!r}. {available(get_args(Effect))}")
 
 
-def _parameters(
-    function: Callable[..., Any], plain: Callable[..., Any]
-) -> tuple[list[inspect.Parameter], str | None]:
-    """The parameters that the model fills, and the name of the one that takes the context."""
-    annotated = plain if inspect.isroutine(plain) else type(plain).__call__
-    hints = get_type_hints(annotated, include_extras=True)
-    hidden = {"self", *getattr(function, "keywords", ())}  # a partial's, which may be secrets
-    context = next((n for n, h in hints.items() if h in (ToolContext, ToolContext | None)), None)
-    return [
-        p.replace(annotation=hints.get(name, p.empty))
-        for name, p in inspect.signature(function).parameters.items()
-        if name not in hidden and name != context
-    ], context
+def _collecting(generator: Callable[..., Any]) -> Callable[..., Awaitable[list[object]]]:
+    """An async generator's result is the list of what it yields, as a plain generator's is."""
+
+    @wraps(generator)
+    async def collect(*args: Any, **kwargs: Any) -> list[object]:
+        collected = []
+        async with aclosing(generator(*args, **kwargs)) as items:
+            async for item in items:
+                collected.append(item)
+                if len(collected) == MAX_RESULT_ITEMS:
+                    break
+        return collected
+
+    return collect
 
 
 def _arguments(

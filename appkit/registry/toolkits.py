@@ -9,6 +9,7 @@ from appkit.core.definition import AnyTool
 from appkit.core.errors import ConfigError, available
 from appkit.core.hosted import HostedTool, McpServer
 from appkit.core.plugin import Plugin
+from appkit.core.signature import receiver_of
 from appkit.core.tools import Tool
 from appkit.mcp.managed import server_for_record
 
@@ -23,8 +24,10 @@ class Plugins:
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._plugins:
-            problem = f"no plugin '{name}'. Add it to plugins=[...], or set its variables."
-            raise ConfigError(f"{problem} {available(self._plugins)}")
+            raise ConfigError(
+                f"no plugin '{name}'. Add it to plugins=[...] or, in a project with no "
+                f"server/server.py, set its variables. {available(self._plugins)}"
+            )
         plugin = self._plugins[name]
         return plugin if hasattr(plugin, "toolkit") else _WithToolkit(plugin)
 
@@ -81,6 +84,8 @@ def by_name(tools: object) -> dict[str, AnyTool]:
 
 
 def _checked(tool: object) -> AnyTool:
+    if isinstance(tool, Tool) and receiver_of(tool.function):
+        raise ConfigError(f"the tool '{tool.name}' is a method. Take it from an instance.")
     if isinstance(tool, Tool | McpServer | HostedTool):
         return tool
     if isinstance(tool, Mapping) and "type" in tool:
