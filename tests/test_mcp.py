@@ -128,7 +128,6 @@ async def test_a_broken_tool_leaves_the_others_working(legacy, serve, logs):
         listing(
             {"name": "no_schema"},
             {"name": "no_object", "inputSchema": {"type": "string"}},
-            {"name": "bad", "inputSchema": {"type": "object", "properties": {"a": {"type": 7}}}},
             {"name": "huge", "description": "x" * 200_000, "inputSchema": {"type": "object"}},
             {"name": "good", "inputSchema": {"type": "object"}, "annotations": READ_ONLY},
         )
@@ -137,8 +136,21 @@ async def test_a_broken_tool_leaves_the_others_working(legacy, serve, logs):
     client = await serve(agent_of(mcp_server("s", legacy.url)))
 
     assert names(client) == ["mcp.s.good"]
-    assert [entry["tool"] for entry in warnings(logs)] == ["no_schema", "no_object", "bad", "huge"]
+    assert [entry["tool"] for entry in warnings(logs)] == ["no_schema", "no_object", "huge"]
     assert (await client.ask("mcp.s.good")).text == "good ran"
+
+
+@pytest.mark.parametrize(
+    "field",
+    [{"pattern": r"^\p{L}+$"}, {"minimum": 0, "exclusiveMinimum": True}, {"required": True}],
+)
+async def test_a_schema_that_we_cannot_check_is_left_to_its_server(legacy, serve, field):
+    schema = {"type": "object", "properties": {"a": field}}
+    legacy.offer("old").faults["tools/list"].append(listing({"name": "old", "inputSchema": schema}))
+
+    client = await serve(agent_of(mcp_server("s", legacy.url)))
+
+    assert (await client.ask("mcp.s.old")).text == "old ran"
 
 
 @pytest.mark.parametrize(

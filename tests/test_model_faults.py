@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from aiohttp import web
 
-from appkit import create_agent, tool
+from appkit import OpenAIAdapter, RunFailed, create_agent, run_agent, tool
 from appkit.core import history
 from appkit.models import intake
 from appkit.workspace import http as outbound
@@ -187,3 +187,54 @@ async def test_a_message_that_can_never_fit_fails_and_spoils_nothing(client, mod
 
     assert "prompt is too long" in chat.error
     assert (await client.ask("Shorter", thread_id=chat.thread_id)).text == "Fine."
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        lambda: [{"error": {"message": "Your input exceeds the context window of this model."}}],
+        lambda: refuse(400, "", "Input tokens exceed the configured limit of 272000 tokens."),
+        lambda: refuse(400, "", "This model's maximum prompt length is 131072."),
+        lambda: refuse(400, "", "The prompt is longer than the maximum model length of 8192."),
+        lambda: refuse(400, "", "'max_completion_tokens' is too large for the context length."),
+        lambda: refuse(422, "", "`inputs` tokens + `max_new_tokens` must be <= 4096."),
+        lambda: refuse(500, "", "the request exceeds the available context size"),
+    ],
+)
+async def test_too_long_is_understood_in_each_providers_words(client, models, refusal):
+    models.will(says("y" * 5000), refusal(), says("Fine."))
+    first = await client.ask("x" * 5000)
+
+    chat = await client.ask("Again", thread_id=first.thread_id)
+
+    assert (chat.text, retries(chat)) == ("Fine.", [])
+    assert len(str(models.bodies[2])) < len(str(models.bodies[1]))
+
+
+async def test_a_guess_at_a_refusal_is_forgotten_unless_it_helps(client, models):
+    models.will(refuse(400, "BAD_REQUEST", "Blocked input: max_completion_tokens"), says("Hi"))
+
+    assert (await client.ask("What is max_completion_tokens?")).status == "failed"
+    assert (await client.ask("Go")).text == "Hi"
+
+
+async def test_endless_signatures_are_cut(client, models):
+    block = {"type": "reasoning", "summary": [{"signature": "s" * (3 << 20)}]}
+    models.will([delta(content=[block])] * 3)
+
+    assert "its reasoning is over" in (await client.ask("Go")).error
+
+
+async def test_a_key_in_the_models_url_stays_out_of_the_error(no_waiting):
+    async def babble(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(b"not HTTP\r\n\r\n")
+        writer.close()
+
+    async with await asyncio.start_server(babble, "127.0.0.1", 0) as server:
+        origin = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        model = OpenAIAdapter("m", base_url=f"{origin}/v1?key=s3cret")
+        with pytest.raises(RunFailed, match=origin) as failed:
+            await run_agent(create_agent(instructions="", model=model), "Go")
+
+    assert "s3cret" not in str(failed.value)

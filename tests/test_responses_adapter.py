@@ -17,6 +17,7 @@ from appkit import (
     tool,
 )
 from appkit.core.messages import Reasoning, ToolCall
+from appkit.models.decoding import MAX_ARGUMENT_CHARS
 from appkit.models.responses import reply
 from tests.standin.models import CUT, says
 from tests.standin.responses import (
@@ -221,7 +222,7 @@ async def test_an_incomplete_answer_says_why(responses, reason):
         (b"data: {not json\n\n", "cannot be read"),
         (b"data: [DONE]\n\n", "ended before its answer"),
         (CUT, "broke off"),
-        (done(function_call("f", "x" * reply.MAX_ARGUMENT_CHARS)), "over the limit"),
+        (done(function_call("f", "x" * MAX_ARGUMENT_CHARS)), "over the limit"),
     ],
 )
 async def test_a_stream_that_fails_keeps_its_text_and_runs_no_tool(responses, last, problem):

@@ -2,7 +2,9 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
+from typing import Any
 
+import msgspec
 import structlog
 from mcp import types
 
@@ -26,7 +28,7 @@ def as_tools(server: McpServer, listed: Sequence[types.Tool], call: Call) -> tup
     for remote in listed:
         try:
             tools.append(_tool(server, remote, call))
-        except Exception as error:  # jsonschema raises many kinds for a schema that is not one
+        except Exception as error:  # jsonschema may raise any kind for what is no schema
             why = str(error)[:200]
             log.warning("an MCP tool is left out", server=server.name, tool=remote.name, why=why)
     if unmarked := [tool.name for tool in tools if tool.effect is None]:
@@ -43,7 +45,7 @@ def _tool(server: McpServer, remote: types.Tool, call: Call) -> Tool:
     description = " ".join(filter(None, [server.description, remote.description]))
     if len(description) + len(to_json(remote.input_schema)) > MAX_DEFINITION_CHARS:
         raise ConfigError(f"its definition is over {MAX_DEFINITION_CHARS} characters")
-    checked = from_schema(remote.input_schema)
+    checked = _arguments(remote.input_schema)
     effect = server.effect or _effect(remote.annotations)
     return Tool(
         f"mcp.{server.name}.{remote.name}",
@@ -55,6 +57,13 @@ def _tool(server: McpServer, remote: types.Tool, call: Call) -> Tool:
         effect=effect,
         idempotent=remote.annotations.idempotent_hint if remote.annotations else None,
     )
+
+
+def _arguments(schema: dict[str, Any]) -> Arguments:
+    try:
+        return from_schema(schema)
+    except ConfigError:  # such as a JavaScript pattern, or an older draft. The server checks too.
+        return Arguments(schema, msgspec.json.decode)
 
 
 def _effect(marks: types.ToolAnnotations | None) -> Effect | None:

@@ -131,12 +131,10 @@ async def _translated(response: aiohttp.ClientResponse) -> httpx2.Response:
     if status < 300 or (status in (400, 404) and b'"jsonrpc"' in body):
         return httpx2.Response(status, headers=headers, content=body)
     # `mcp` drops the status and the text of an HTTP error, but hands a JSON-RPC error on whole.
-    refusal = http.Refusal.parse(status, body.strip() or (response.reason or "").encode())
+    refusal = http.Refusal.of(response, body)
     if status < 400:
         refusal.message = "a redirect, and none is followed. Use the URL that it leads to."
-    wait = response.headers.get("Retry-After", "")
-    retry_after = float(wait) if wait.isdecimal() else refusal.retry_after
-    return _error(status, REFUSED, refusal.message, [status, refusal.code, retry_after])
+    return _error(status, REFUSED, refusal.message, [status, refusal.code, refusal.retry_after])
 
 
 def _error(status: int, code: int, message: str, data: object = None) -> httpx2.Response:

@@ -12,11 +12,12 @@ from appkit.core.errors import ConfigError, available
 from appkit.core.model import Adapter
 from appkit.core.settings import env
 from appkit.models.chat.request import ChatDialect
+from appkit.models.dialect import Dialect
 from appkit.models.endpoint import DatabricksEndpoint, LocalEndpoint, UrlEndpoint
 from appkit.models.local import LocalServer
 from appkit.models.responses.request import ResponsesDialect
 from appkit.models.responses.supervisor import SupervisorAdapter
-from appkit.models.transport import Dialect, HttpAdapter
+from appkit.models.transport import HttpAdapter
 from appkit.workspace.credentials import Credentials
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ class DatabricksAdapter(HttpAdapter):
             path = GATEWAY_RESPONSES if on_gateway else "/serving-endpoints/responses"
             # Databricks refuses `store`, and takes `strict` for GPT alone.
             quirks = ["no_store"] if "gpt-5" in model else ["no_store", "no_strict"]
-            dialect = ResponsesDialect(model, quirks=quirks)
+            dialect = ResponsesDialect(model)
         else:
             path, fields = f"/serving-endpoints/{model}/invocations", {}
             if on_gateway:
@@ -56,8 +57,8 @@ class DatabricksAdapter(HttpAdapter):
             quirks = ["no_stream_options"]  # Databricks reports usage unasked, and refuses it
             if re.search("gpt-oss|llama|gemma|qwen", model):
                 quirks.append("one_call_a_message")
-            dialect = ChatDialect(model, fields=fields, quirks=quirks)
-        super().__init__(model, _endpoint(path, workspace_client), dialect)
+            dialect = ChatDialect(model, fields=fields)
+        super().__init__(model, _endpoint(path, workspace_client), dialect, quirks)
 
     @staticmethod
     def from_supervisor_api(

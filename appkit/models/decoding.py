@@ -1,4 +1,4 @@
-"""Decodes the JSON chunks of one model stream."""
+"""Decodes the JSON chunks of one model stream, and limits what is kept of them."""
 
 import re
 from typing import Generic, TypeVar
@@ -6,12 +6,14 @@ from typing import Generic, TypeVar
 import msgspec
 
 from appkit.core.errors import ModelError
+from appkit.core.messages import Reasoning
 from appkit.core.text import from_model_json
 
 T = TypeVar("T")
 
 MAX_ARGUMENT_CHARS = 2 << 20  # for all the calls of one reply
 MAX_CALLS = 1000
+MAX_REASONING_CHARS = 8 << 20
 
 # A server that counts in UTF-16 can end one chunk's text in the middle of an emoji.
 _FIRST_HALF = re.compile(rb'\\u[dD][89abAB][0-9a-fA-F]{2}(?=")')
@@ -41,3 +43,22 @@ class ChunkDecoder(Generic[T]):
             self._previous_half = found[0]
             return data[: found.start()] + data[found.end() :]
         return data
+
+
+class Kept:
+    """Counts what a reply holds back until its end. The loop limits what is passed on."""
+
+    def __init__(self) -> None:
+        self._argument_chars = self._reasoning_chars = 0
+
+    def arguments(self, text: str, calls: int) -> None:
+        self._argument_chars += len(text)
+        if self._argument_chars > MAX_ARGUMENT_CHARS or calls > MAX_CALLS:
+            limits = f"{MAX_CALLS} calls or {MAX_ARGUMENT_CHARS} characters"
+            raise ModelError(f"its tool calls are over the limit of {limits}")
+
+    def reasoning(self, block: Reasoning) -> Reasoning:
+        self._reasoning_chars += len(block.text) + len(block.signature) + len(block.encrypted)
+        if self._reasoning_chars > MAX_REASONING_CHARS:
+            raise ModelError(f"its reasoning is over {MAX_REASONING_CHARS} characters")
+        return block

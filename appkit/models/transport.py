@@ -2,16 +2,16 @@
 
 import asyncio
 import re
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable
 from itertools import count
-from typing import Protocol
 
 import aiohttp
 
 from appkit.core.errors import ContextTooLong, ModelError
 from appkit.core.events import Retrying
-from appkit.core.model import Finish, ModelEvent, ModelRequest
-from appkit.core.sse import MAX_EVENT_BYTES, EventTooLarge, Frame, SseParser
+from appkit.core.model import ModelEvent, ModelRequest
+from appkit.core.sse import MAX_EVENT_BYTES, EventTooLarge, SseParser
+from appkit.models.dialect import Dialect, Quirks, Reply
 from appkit.models.endpoint import Endpoint
 from appkit.models.intake import Intake, unless_silent
 from appkit.workspace import http
@@ -22,52 +22,33 @@ EAGER_READS = 4  # these are passed on at once; later tokens gather first
 _TIMEOUT = aiohttp.ClientTimeout(connect=30)
 
 _TOO_LONG = re.compile(
-    r"context[ _](length|size|window|limit)|(prompt|input) is too long|too many (input )?tokens"
-    r"|(input|prompt) token count.*exceed|maximum (number of|allowed).*tokens allowed"
-    r"|request size cannot exceed",
+    r"context[ _](length|size|window|limit)|(prompt|input) (is )?too long|too many (input )?tokens"
+    r"|(input|prompt) (token count|tokens|length).*exceed|maximum (prompt|model) length"
+    r"|maximum (number of|allowed).*tokens allowed|reduce the length of the messages"
+    r"|model token limit|`inputs` (tokens|must have less)|request size (cannot )?exceed",
     re.IGNORECASE,
 )
 
 
-class Reply(Protocol):
-    """Assembles one reply, without I/O."""
-
-    over: bool  # the stream has said its last word, good or bad
-
-    def feed(self, frames: list[Frame]) -> list[ModelEvent]: ...
-
-    def feed_whole(self, body: bytes) -> list[ModelEvent]:
-        """For a reply that was not streamed."""
-
-    def finish(self) -> Finish:
-        """Raises `ModelError` if the reply failed or stopped short."""
-
-
-class Dialect(Protocol):
-    """A model's wire protocol."""
-
-    def encode(self, request: ModelRequest) -> bytes: ...
-
-    def reply(self, request: ModelRequest) -> Reply: ...
-
-    def adapt(self, refusal: Refusal) -> None:
-        """Learn from a 400 how this model wants to be asked, if it says."""
-
-
 class HttpAdapter:
-    def __init__(self, name: str, endpoint: Endpoint, dialect: Dialect) -> None:
+    def __init__(
+        self, name: str, endpoint: Endpoint, dialect: Dialect, quirks: Iterable[str] = ()
+    ) -> None:
         self.name = name
         self.endpoint = endpoint
-        self.dialect = dialect
+        self._dialect = dialect
+        self._quirks = frozenset(quirks)
 
     async def run(self, request: ModelRequest) -> AsyncGenerator[ModelEvent, None]:
-        attempts = count(1)
+        attempts, quirks = count(1), self._quirks
         while True:
-            body, reply = self.dialect.encode(request), self.dialect.reply(request)
+            body, reply = self._dialect.encode(request, quirks), self._dialect.reply(request)
             spoke = False
             try:
                 answer = await unless_silent(self._post(body))
                 if not isinstance(answer, Refusal):
+                    # Only now: a refusal may quote a user's words, and all users share these.
+                    self._quirks |= quirks
                     async with answer:
                         reader = _Reader(answer, reply)
                         while (events := await reader.read()) is not None:
@@ -78,17 +59,22 @@ class HttpAdapter:
                     return
                 refusal = answer
             except http.NETWORK_ERRORS as error:
-                refusal = Refusal(0, str(error) or type(error).__name__)
+                refusal = Refusal.unanswered(error)
+            except ModelError as error:  # some servers answer 200, and refuse within the stream
+                if not spoke and _TOO_LONG.search(str(error)):
+                    raise ContextTooLong(str(error)) from None
+                raise
             except EventTooLarge:
                 raise ModelError(
                     f"The model sent an event of over {MAX_EVENT_BYTES >> 20} MiB."
                 ) from None
             if spoke:
                 raise ModelError(f"Model '{self.name}' broke off its answer: {refusal.message}")
-            if refusal.status == 400:
-                self.dialect.adapt(refusal)
-                if self.dialect.encode(request) != body:  # learnt now, or by a call beside this one
-                    continue
+            if _too_long(refusal):
+                raise self.failure(refusal)
+            quirks |= self._asked_for(refusal)
+            if refusal.status == 400 and self._dialect.encode(request, quirks) != body:
+                continue
             attempt = next(attempts)
             wait = http.backoff(attempt, refusal.retry_after)
             if wait is None or not self.may_repeat(refusal):
@@ -102,16 +88,23 @@ class HttpAdapter:
     def failure(self, refusal: Refusal) -> ModelError:
         what = f"answered {refusal.status}" if refusal.status else "could not be reached"
         text = f"Model '{self.name}' {what}: {refusal.message} {self.endpoint.advice(refusal)}"
-        too_long = refusal.status == 413 or (
-            refusal.status == 400 and _TOO_LONG.search(f"{refusal.code} {refusal.message}")
-        )
-        return (ContextTooLong if too_long else ModelError)(text.strip())
+        return (ContextTooLong if _too_long(refusal) else ModelError)(text.strip())
+
+    def _asked_for(self, refusal: Refusal) -> Quirks:
+        known = self._dialect.QUIRKS if refusal.status == 400 else {}
+        return frozenset(q for q in known if re.search(known[q], refusal.message, re.IGNORECASE))
 
     async def _post(self, body: bytes) -> aiohttp.ClientResponse | Refusal:
         url, headers = await self.endpoint.address()
         headers = {**headers, "Content-Type": "application/json"}
         response = await http.send("POST", url, data=body, headers=headers, timeout=_TIMEOUT)
         return response if response.status == 200 else await Refusal.read(response)
+
+
+def _too_long(refusal: Refusal) -> bool:
+    """Not a 429, whose "too many tokens" are those of the minute."""
+    worded = _TOO_LONG.search(f"{refusal.code} {refusal.message}")
+    return refusal.status == 413 or (refusal.status in (400, 422, 500) and bool(worded))
 
 
 class _Reader:

@@ -90,7 +90,7 @@ class Workspace:
                 refusal = await http.Refusal.read(response)
                 again = refusal.status == 429 or (repeatable and refusal.transient)
             except http.NETWORK_ERRORS as error:
-                refusal = http.Refusal(0, str(error) or type(error).__name__)
+                refusal = http.Refusal.unanswered(error)
                 again = repeatable or isinstance(error, aiohttp.ClientConnectorError)
             wait = http.backoff(attempt, refusal.retry_after) if again else None
             if wait is None:

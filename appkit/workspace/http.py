@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import re
 from collections.abc import AsyncGenerator
 from contextlib import suppress
 from functools import cache
@@ -21,6 +22,8 @@ MAX_ERROR_CHARS = 2000
 # No total timeout: a stream may last as long as it keeps talking.
 TIMEOUT = aiohttp.ClientTimeout(total=None, connect=30, sock_read=120)
 NETWORK_ERRORS = (aiohttp.ClientError, TimeoutError)
+# aiohttp's errors quote URLs, of which all but the origin may be a secret.
+_URL = re.compile(r"(https?://)(?:[^/\s]*@)?([^/?\s']*)[^\s']*")
 
 _sessions: dict[asyncio.AbstractEventLoop, tuple[aiohttp.ClientSession, object]] = {}
 
@@ -84,12 +87,20 @@ class Refusal(msgspec.Struct):
         return self.status in (408, 429) or (self.status >= 500 and self.status != 501)
 
     @classmethod
+    def unanswered(cls, error: Exception) -> "Refusal":
+        return cls(0, _URL.sub(r"\1\2", str(error)) or type(error).__name__)
+
+    @classmethod
     async def read(cls, response: aiohttp.ClientResponse) -> "Refusal":
         async with response:
-            body = await read_up_to(response, MAX_ERROR_BYTES)
-        refusal = cls.parse(response.status, body.strip() or (response.reason or "").encode())
-        with suppress(KeyError, ValueError):
-            refusal.retry_after = float(response.headers["Retry-After"])
+            return cls.of(response, await read_up_to(response, MAX_ERROR_BYTES))
+
+    @classmethod
+    def of(cls, response: aiohttp.ClientResponse, body: bytes) -> "Refusal":
+        reason = well_formed(response.reason or "").encode()
+        refusal = cls.parse(response.status, body.strip() or reason)
+        if seconds := re.fullmatch(r"\d{1,9}(\.\d+)?", response.headers.get("Retry-After", "")):
+            refusal.retry_after = float(seconds[0])
         return refusal
 
     @classmethod
@@ -97,9 +108,11 @@ class Refusal(msgspec.Struct):
         refusal = cls(status, "")
         detail: Any = body.decode(errors="replace")
         for _ in range(6):  # errors nest, also as JSON inside a string
-            if isinstance(detail, str) and detail.startswith("{"):
+            if isinstance(detail, str) and detail.startswith(("{", "[")):
                 with suppress(ValueError, RecursionError):
                     detail = from_model_json(detail.encode())
+            if isinstance(detail, list) and len(detail) == 1:  # as Gemini sends it
+                [detail] = detail
             if not isinstance(detail, dict):
                 break
             refusal.code = str(detail.get("error_code") or detail.get("code") or refusal.code)

@@ -4,14 +4,18 @@ import asyncio
 import importlib
 import time
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from appkit.core.errors import ConfigError
 from appkit.core.settings import env
 from appkit.core.threads import in_thread
 from appkit.workspace.client import Workspace
 
+if TYPE_CHECKING:
+    import asyncpg
+
 CONNECT_SECONDS = 20  # enough for a database that has scaled to zero to wake
+IDLE_SECONDS = 50  # Lakebase may scale to zero after 60, and drop connections without a word
 TOKEN_SECONDS = 600  # a token lasts up to an hour
 
 
@@ -34,6 +38,19 @@ class PostgresAddress:
         raise ConfigError(
             "A Lakebase database is attached, but LAKEBASE_ENDPOINT is not set. Add it to `env` "
             "in app.yaml, with `valueFrom` naming the database resource."
+        )
+
+    async def open_pool(self, size: int, **options: Any) -> "asyncpg.Pool[Any]":
+        """It connects when first used. Call `load_driver` first."""
+        import asyncpg
+
+        return await asyncpg.create_pool(
+            **self.options,
+            connect=self.connect,
+            min_size=0,
+            max_size=size,
+            max_inactive_connection_lifetime=IDLE_SECONDS,
+            **options,
         )
 
     @property

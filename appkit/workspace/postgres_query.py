@@ -13,7 +13,6 @@ from appkit.workspace.postgres import PostgresAddress
 from appkit.workspace.tables import Column, Table, json_cell
 
 POOL_SIZE = 5
-IDLE_SECONDS = 50  # Lakebase may scale to zero after 60
 BATCH_ROWS = 100
 OUT_OF_REACH = (OSError, asyncpg.InterfaceError, asyncpg.PostgresConnectionError)
 
@@ -31,12 +30,8 @@ async def open_pool(address: PostgresAddress) -> AsyncIterator["asyncpg.Pool[Any
     async def reset(connection: Connection) -> None:
         await connection.execute("DISCARD ALL")
 
-    pool = await asyncpg.create_pool(
-        **address.options,
-        connect=address.connect,
-        min_size=0,
-        max_size=POOL_SIZE,
-        max_inactive_connection_lifetime=IDLE_SECONDS,
+    pool = await address.open_pool(
+        POOL_SIZE,
         init=init,
         reset=reset,
         statement_cache_size=0,  # DISCARD ALL would empty it behind the driver's back

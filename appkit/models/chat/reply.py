@@ -12,7 +12,7 @@ from appkit.core.messages import Reasoning, Usage
 from appkit.core.model import Finish, FinishReason, ModelEvent, RequestedCall
 from appkit.core.sse import Frame
 from appkit.core.text import to_json
-from appkit.models.decoding import MAX_ARGUMENT_CHARS, MAX_CALLS, ChunkDecoder
+from appkit.models.decoding import ChunkDecoder, Kept
 from appkit.models.names import WireNames
 from appkit.workspace.http import Refusal
 
@@ -65,6 +65,8 @@ class _Chunk(Struct, gc=False):
 _REASONS: dict[str, FinishReason] = {
     "length": "length",
     "max_tokens": "length",
+    "model_length": "length",
+    "model_context_window_exceeded": "length",
     "content_filter": "content_filter",
 }
 _decoder = msgspec.json.Decoder(_Chunk)
@@ -106,7 +108,7 @@ class ChatReply:
         self._reasoning: list[Reasoning] = []
         self._calls: list[_Call] = []
         self._by_index: dict[int, _Call] = {}
-        self._argument_chars = 0
+        self._kept = Kept()
         self._usage: dict[str, Any] = {}
         self._reason = ""
         self._failure = ""
@@ -197,9 +199,12 @@ class ChatReply:
                 self._think(part.text or "")
                 if part.signature:
                     text, self._unsigned = "".join(self._unsigned), []
-                    self._reasoning.append(Reasoning(text, part.signature, issuer=self._model))
+                    self._keep(Reasoning(text, part.signature, issuer=self._model))
                 if part.data:
-                    self._reasoning.append(Reasoning(encrypted=part.data, issuer=self._model))
+                    self._keep(Reasoning(encrypted=part.data, issuer=self._model))
+
+    def _keep(self, block: Reasoning) -> None:
+        self._reasoning.append(self._kept.reasoning(block))
 
     def _take_call(self, delta: _CallDelta, whole: bool) -> None:
         function = delta.function or _Function()
@@ -214,10 +219,7 @@ class ChatReply:
         arguments = function.arguments or ""
         fragment = arguments if isinstance(arguments, str) else to_json(arguments)
         call.add(fragment)
-        self._argument_chars += len(fragment)
-        if self._argument_chars > MAX_ARGUMENT_CHARS or len(self._calls) > MAX_CALLS:
-            limits = f"{MAX_CALLS} calls or {MAX_ARGUMENT_CHARS} characters"
-            raise ModelError(f"its tool calls are over the limit of {limits}")
+        self._kept.arguments(fragment, len(self._calls))
 
     def _continued(self, delta: _CallDelta, name: str | None) -> _Call | None:
         """The call that `delta` adds to. Indexes and ids may each be missing, or repeated."""

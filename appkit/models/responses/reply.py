@@ -14,12 +14,11 @@ from appkit.core.messages import Reasoning, Usage
 from appkit.core.model import Finish, FinishReason, ModelEvent, RequestedCall
 from appkit.core.sse import Frame
 from appkit.core.text import to_json
-from appkit.models.decoding import MAX_ARGUMENT_CHARS, MAX_CALLS, ChunkDecoder
+from appkit.models.decoding import MAX_CALLS, ChunkDecoder, Kept
 from appkit.models.names import WireNames
 from appkit.workspace.http import Refusal
 
 MAX_ITEMS = 4 * MAX_CALLS
-MAX_REASONING_CHARS = 8 << 20
 
 
 class _Part(Struct):
@@ -93,7 +92,7 @@ class ResponsesReply:
         self._break = ""  # what parts the next text from the message before it
         self._calls: list[RequestedCall] = []
         self._reasoning: list[Reasoning] = []
-        self._argument_chars = self._reasoning_chars = 0
+        self._kept = Kept()
         self._outcome: Finish | Failure = Failure("transport", "its stream ended before its answer")
 
     def feed(self, frames: list[Frame]) -> list[ModelEvent]:
@@ -104,6 +103,8 @@ class ResponsesReply:
                     self._take(name.decode(errors="replace"), data)
         except Failure as failure:  # the text before it still counts
             self._outcome, self.over = failure, True
+        except ModelError as error:
+            self._outcome, self.over = Failure("transport", str(error)), True
         pieces, self._pieces = self._pieces, []
         runs = groupby(pieces, lambda piece: piece[0])
         return [kind("".join(text for _, text in run)) for kind, run in runs]
@@ -120,10 +121,7 @@ class ResponsesReply:
         return f"Model '{self._model}' failed: {failure}"
 
     def _decode(self, data: bytes) -> Event | None:
-        try:
-            return self._chunks.decode(data)
-        except ModelError as error:
-            raise Failure("transport", str(error)) from None
+        return self._chunks.decode(data)
 
     def _take(self, name: str, data: bytes) -> None:
         if (event := self._decode(data)) is None:
@@ -171,21 +169,16 @@ class ResponsesReply:
             self._keep_call(item)
 
     def _keep_reasoning(self, text: str, encrypted: str) -> None:
-        self._reasoning_chars += len(text) + len(encrypted)
-        if self._reasoning_chars > MAX_REASONING_CHARS:
-            raise Failure("transport", f"its reasoning is over {MAX_REASONING_CHARS} characters")
         if text or encrypted:
             signer = encrypted and issuer(self._model)
-            self._reasoning.append(Reasoning(text, encrypted=encrypted, issuer=signer))
+            block = Reasoning(text, encrypted=encrypted, issuer=signer)
+            self._reasoning.append(self._kept.reasoning(block))
 
     def _keep_call(self, item: Item) -> None:
         written = item.arguments or ""
         arguments = written if isinstance(written, str) else to_json(written)
         self._calls.append(RequestedCall(self._names.ours(item.name or ""), arguments))
-        self._argument_chars += len(arguments)
-        if self._argument_chars > MAX_ARGUMENT_CHARS or len(self._calls) > MAX_CALLS:
-            limits = f"{MAX_CALLS} calls or {MAX_ARGUMENT_CHARS} characters"
-            raise Failure("transport", f"its tool calls are over the limit of {limits}")
+        self._kept.arguments(arguments, len(self._calls))
 
     def _end(self, response: _Response) -> None:
         if response.error or response.error_code or response.status in ("failed", "cancelled"):

@@ -1,14 +1,16 @@
 """The Supervisor API: a Responses endpoint that runs Databricks' hosted tools itself."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
+from typing import ClassVar
 
 import msgspec
 
 from appkit.core.errors import ContextTooLong, ModelError
 from appkit.core.hosted import HostedTool
 from appkit.core.model import ModelEvent, ModelRequest
+from appkit.models.dialect import Quirks
 from appkit.models.endpoint import Endpoint
 from appkit.models.names import WireNames
 from appkit.models.responses.reply import Event, Failure, Item, ResponsesReply, reason_in
@@ -41,7 +43,9 @@ class SupervisorAdapter(HttpAdapter):
                     late = f"no full answer within {self._timeout_ms} ms (timeout_ms)."
                     raise ModelError(_worded("transport", late)) from None
                 except ModelError as error:
-                    if isinstance(error, ContextTooLong) or str(error).startswith(_PREFIX):
+                    if str(error).startswith(_PREFIX):  # in mid-stream, so never to be repeated
+                        raise ModelError(str(error)) from None
+                    if isinstance(error, ContextTooLong):
                         raise
                     raise ModelError(_worded("transport", str(error))) from None
                 if event is None:
@@ -61,10 +65,12 @@ class SupervisorAdapter(HttpAdapter):
 
 
 class _Dialect:
+    QUIRKS: ClassVar[Mapping[str, str]] = {}  # the request has nothing optional
+
     def __init__(self, model: str) -> None:
         self._model = model
 
-    def encode(self, request: ModelRequest) -> bytes:
+    def encode(self, request: ModelRequest, quirks: Quirks) -> bytes:
         said = [m for m in request.messages if m.role != "tool" and m.content.strip()]
         turns = [{"role": message.role, "content": message.content} for message in said]
         alone = [message.role for message in said] == ["user"]
@@ -79,16 +85,13 @@ class _Dialect:
     def reply(self, request: ModelRequest) -> ResponsesReply:
         return _Reply(self._model, WireNames(()))
 
-    def adapt(self, refusal: Refusal) -> None:
-        """The request has nothing optional to leave out."""
-
 
 class _Reply(ResponsesReply):
     def _decode(self, data: bytes) -> Event | None:
         """The service relays its tools' events, in shapes of their own. They are skipped."""
         try:
             return super()._decode(data)
-        except Failure:
+        except ModelError:
             return None
 
     def _take_item(self, item: Item) -> None:
