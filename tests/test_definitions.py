@@ -143,6 +143,69 @@ async def test_code_imports_its_neighbours_and_exports_one_agent(load, logs):
     ]
 
 
+async def test_a_neighbours_agent_is_not_taken_for_ones_own(load):
+    lead = f"""{CODE}from ..writer.agent import agent
+lead = create_agent(instructions="Lead.", agents={{"writer": agent}})"""
+
+    agents = await load({"lead/agent.py": lead, "writer/agent.py": code()})
+
+    assert agents.get("lead").definition.instructions == "Lead."
+
+
+async def test_packages_are_imported_as_python_would(load, tmp_path):
+    write(tmp_path, {"server/__init__.py": "NAME = 'Shop.'"})
+    files = {
+        "a/__init__.py": "from .agent import agent",
+        "a/agent.py": f"from .words import *\n{code()}",
+        "a/words.py": "",
+        "b/agent.py": f"import server.agents.a\n{code('description=server.NAME')}",
+    }
+
+    assert (await load(files)).get("b").definition.description == "Shop."
+
+
+async def test_agents_that_import_each_other_are_told_so(load):
+    files = {f"{a}/agent.py": f"from ..{b}.agent import agent\n{code()}" for a, b in ("ab", "ba")}
+
+    with pytest.raises(ConfigError, match="circular import"):
+        await load(files)
+
+
+async def test_a_neighbour_imported_without_its_dot(load):
+    with pytest.raises(ConfigError, match=r"a/agent\.py:1: .* write `from \.words import"):
+        await load({"a/agent.py": "import words", "a/words.py": ""})
+
+
+@pytest.mark.parametrize(
+    ("written", "read"),
+    [
+        ("Posts to #general on issue #12", "Posts to #general on issue #12"),
+        ("Helps.  # a comment", "Helps."),
+        ("Reviews code.\n  Use when: asked", "Reviews code. Use when: asked"),
+        ('"Deep" research: slow', '"Deep" research: slow'),
+        ("Lints.\nglobs: **/*.py", "Lints."),
+        ("[beta] Reports", "[beta] Reports"),
+        ("'Quoted #1'\nbaseSystemPrompt: Rule: be brief", "Quoted #1"),
+        ("Pasted.\nskills:\n\xa0\xa0-\xa0pdf", "Pasted."),
+        pytest.param("a: b" + " " * 60_000 + "c", "a: b c", id="spaces"),
+    ],
+)
+async def test_a_description_is_prose(load, written, read):
+    agents = await load({"a/agent.md": f"---\ndescription: {written}\n---".encode()})
+
+    assert agents.get("a").definition.description == read
+
+
+async def test_settings_and_skills_that_would_go_unseen_warn(load, logs):
+    await load({"a/agent.md": "# Title\n---\nmodel: m\n---\nHi", "a/skills/s/skill.md": ""})
+
+    assert warnings(logs) == [
+        "server/agents/a/agent.md:1: settings are read as instructions. "
+        "Put them between --- lines at the very top.",
+        "server/agents/a/skills/s/skill.md is not loaded. Name it SKILL.md.",
+    ]
+
+
 async def test_which_source_wins(load, tmp_path, logs):
     write(tmp_path / "config/agents", {"old/agent.md": "Old.", "md/agent.md": "Old."})
     mapped = {name: create_agent(instructions="Map.") for name in ("both", "py")}
@@ -187,6 +250,13 @@ FAULTS = {
     "p/agent.py": (code("tools=[print]"), ":2: 'print' is not a tool. Put @tool on a function"),
     "q/agent.py": (code("tools=lambda p: p.sql.toolkit()"), ":2: no plugin 'sql'."),
     "r/agent.py": (code("maxSteps=1"), ":2: TypeError: "),
+    "t/agent.md": ("---\ndescription: a\n  b: c\nmodel: \x1b\n---", ":4: remove the control char"),
+    "u/agent.py": (code("agents={'w': {}}"), ":2: no agent 'w'."),
+    "v/agent.md": ("---\ndescription: a\n  model: m\n---", ":3: invalid YAML"),
+    "w/agent.md": (
+        f"---\na: &a {{}}\nb: {{<<: [{'*a, ' * 25}]}}\n---",
+        ":1: the frontmatter merges",
+    ),
     "loose.md": ("Hi", ": an agent needs a folder. Move this to server/agents/loose/agent.md."),
     "skills/s/SKILL.md": ("---\nname: s\n---", ":1: a skill needs `description`"),
 }

@@ -102,8 +102,6 @@ def _load(root: Path, folder: Path, ambient: Mapping[str, AnyTool]) -> Found | N
 
 def _exported(module: ModuleType, source: PurePath) -> AgentDefinition | None:
     agents = {name: a for name, a in vars(module).items() if isinstance(a, AgentDefinition)}
-    if "agent" in agents:
-        return agents["agent"]
     children = [
         child
         for a in agents.values()
@@ -111,6 +109,10 @@ def _exported(module: ModuleType, source: PurePath) -> AgentDefinition | None:
         for child in a.agents.values()
     ]
     tops = {agent: name for name, agent in agents.items() if agent not in children}
+    named = agents.get("agent")
+    # Unless it is a neighbour's `agent`, imported to be a sub-agent.
+    if named and (named in tops or named.written_at[0] == module.__file__):
+        return named
     if len(tops) > 1:
         problem = f"it has several agents ({', '.join(tops.values())}). Name one of them `agent`."
         raise DefinitionError(Fault(problem, source))

@@ -3,21 +3,31 @@
 import json
 import re
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path, PurePath
 from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.reader import ReaderError
 
 from appkit.core.errors import DefinitionError, Fault
 
 MAX_FILE_BYTES = 1_000_000
 MAX_HEADER_CHARS = 64_000
+MAX_MERGED_ALIASES = 24
+MAX_OPEN_BRACKETS = 32
 
 _OPENING = re.compile(r"\s*---[^\S\n]*(\n|\Z)")
 _CLOSING = re.compile(r"^---[^\S\n]*$", re.MULTILINE)
 # People write these as prose, colons and brackets included, and other tools accept that.
-_PROSE = re.compile(r"""^(description: +(?![\s"'\[{|>])|argument-hint: +)(.+?) *$""", re.MULTILINE)
+_PROSE = re.compile(
+    r"^(description|baseSystemPrompt|argument-hint|when_to_use|compatibility|author|globs"
+    r"|allowed-tools): ++([^\n|>].*"
+    r"(?:\n[ \t]++(?![a-z][\w-]*:\s).*)*)",  # and the lines below, up to a wrongly indented key
+    re.MULTILINE,
+)
+_HASH_IN_PROSE = re.compile(r"""[^"'#].* #\S""")  # `issue #12`, which YAML would cut at the #
 
 
 @dataclass(frozen=True)
@@ -67,9 +77,10 @@ def parse(data: bytes, source: PurePath) -> Document:
     closing = _CLOSING.search(text, opening.end())
     if not closing:
         raise failure("the frontmatter that opens here has no closing --- line", first or 1)
-    header = text[opening.end() : closing.start()]
-    if len(header) > MAX_HEADER_CHARS:
-        raise failure(f"the frontmatter is over the limit of {MAX_HEADER_CHARS} characters", first)
+    # Pasted from a web page, it may have no-break spaces, which YAML takes for letters.
+    header = text[opening.end() : closing.start()].replace("\xa0", " ")
+    if limit := _limit_passed(header):
+        raise failure(f"the frontmatter is over the limit of {limit}", first)
     try:
         fields = _load(header)
     except MarkedYAMLError as error:
@@ -77,6 +88,9 @@ def parse(data: bytes, source: PurePath) -> Document:
         if error.context_mark and "flow" in error.context:  # an unclosed bracket: show its start
             mark = error.context_mark
         raise failure(f"invalid YAML: {error.problem}", first + mark.line + 1) from None
+    except ReaderError as error:
+        line = first + header.count("\n", 0, header.find(chr(error.character))) + 1
+        raise failure(f"remove the control character U+{error.character:04X}", line) from None
     except Exception as error:  # the library also lets out those of int(), date() and others
         raise failure(f"invalid YAML: {error}".partition("\n")[0], first + 1) from None
     if not isinstance(fields, dict):
@@ -85,12 +99,40 @@ def parse(data: bytes, source: PurePath) -> Document:
     return Document(source, fields, text[closing.end() :].strip(), text[: closing.start()])
 
 
-def _load(header: str) -> object:
-    def quoted(line: re.Match[str]) -> str:
-        return line[1] + json.dumps(line[2], ensure_ascii=False)
+def _limit_passed(header: str) -> str | None:
+    """YAML takes quadratic time on deep brackets, and exponential time on merges of merges."""
+    if len(header) > MAX_HEADER_CHARS:
+        return f"{MAX_HEADER_CHARS} characters"
+    depths = accumulate(1 if bracket in "[{" else -1 for bracket in re.findall(r"[][{}]", header))
+    if max(depths, default=0) > MAX_OPEN_BRACKETS:
+        return f"{MAX_OPEN_BRACKETS} nested brackets"
+    if "<<" in header and len(re.findall(r"[ \[,]\*\w", header)) > MAX_MERGED_ALIASES:
+        return f"{MAX_MERGED_ALIASES} merged aliases"
+    return None
 
+
+def _load(header: str) -> object:
+    header = _PROSE.sub(lambda e: _quoted(e) if _HASH_IN_PROSE.match(e[2]) else e[0], header)
     try:
-        fields = YAML(typ="safe", pure=True).load(header)
+        fields = _yaml(header)
     except MarkedYAMLError:
-        fields = YAML(typ="safe", pure=True).load(_PROSE.sub(quoted, header))
+        fields = _yaml(_PROSE.sub(_repaired, header))
     return {} if fields is None else fields
+
+
+def _repaired(entry: re.Match[str]) -> str:
+    try:
+        _yaml(entry[0])
+    except MarkedYAMLError:
+        return _quoted(entry)
+    return entry[0]
+
+
+def _quoted(entry: re.Match[str]) -> str:
+    """On as many lines as before, so that a fault below it names the right one."""
+    text = json.dumps(" ".join(entry[2].split()), ensure_ascii=False)
+    return f"{entry[1]}: {text}" + "\n" * entry[2].count("\n")
+
+
+def _yaml(text: str) -> object:
+    return YAML(typ="safe", pure=True).load(text)

@@ -48,13 +48,14 @@ def afresh(root: Path) -> Iterator[None]:
 
 def import_file(root: Path, path: Path) -> ModuleType:
     """Import a file under `root`. Any failure becomes a fault at the user's own line."""
-    *folders, stem = (
-        part.replace(".", "_") for part in path.relative_to(root).with_suffix("").parts
-    )
-    name = ".".join([*folders, stem])
+    parts = path.relative_to(root).with_suffix("").parts
+    name = ".".join(part.replace(".", "_") for part in parts)
     with _lock:
         _bind(root)
         try:
+            _initialise(root / "server/__init__.py")
+            if _is_in(AGENTS_PACKAGE, name) and name == ".".join(parts):
+                return importlib.import_module(name)  # so its packages come first
             if name in sys.modules and sys.modules[name].__file__ == str(path):
                 return sys.modules[name]  # a neighbour has imported it
             return _execute(name, path)
@@ -73,6 +74,8 @@ def fault_of(error: BaseException, root: Path, path: PurePath, line: int | None 
             path, line = file, frame.lineno
     if isinstance(error, SyntaxError) and error.filename:
         path, line, message = PurePath(error.filename), error.lineno, f"SyntaxError: {error.msg}"
+    if isinstance(error, ModuleNotFoundError) and Path(path.parent, f"{error.name}.py").exists():
+        message += f". For the file beside this one, write `from .{error.name} import ...`."
     return Fault(message, path.relative_to(root) if path.is_relative_to(root) else path, line)
 
 
@@ -86,6 +89,14 @@ def _execute(name: str, path: Path) -> ModuleType:
         sys.modules.pop(name, None)
         raise
     return module
+
+
+def _initialise(path: Path) -> None:
+    """Run the `server` package's own code, unless it has already run without a fault."""
+    package = sys.modules["server"]
+    if not getattr(package, "__file__", None) and path.is_file():
+        _SourceLoader("server", str(path)).exec_module(package)
+        package.__file__ = str(path)
 
 
 def _bind(root: Path) -> None:

@@ -82,7 +82,7 @@ class Linker:
         )
         children = {}
         for key, child in wanted.items():
-            if child in self._project.broken:  # which has a fault of its own
+            if isinstance(child, str) and child in self._project.broken:  # already a fault
                 continue
             with self._blame(parent, "agents", value=key):
                 definition = self._definitions.get(child) if isinstance(child, str) else child

@@ -1,5 +1,6 @@
 """An `agent.md` as an agent definition."""
 
+import re
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, Literal
@@ -36,6 +37,8 @@ KEYS: dict[str, tuple[str, Any]] = {
     "ephemeral": ("ephemeral", bool),
 }
 _LISTS = ("tools", "skills", "agents")
+# Settings below a title, or with no opening line.
+_STRAY_HEADER = re.compile(rf"(?:\A|^---\n)(?:{'|'.join(KEYS)}):", re.MULTILINE)
 
 
 class _ToolkitOptions(msgspec.Struct, forbid_unknown_fields=True):
@@ -47,6 +50,9 @@ class _ToolkitOptions(msgspec.Struct, forbid_unknown_fields=True):
 
 def definition_of(document: Document, ambient: Mapping[str, AnyTool]) -> AgentDefinition:
     _warn_of_unknown(document, document.fields, KEYS)
+    if not document.head and _STRAY_HEADER.search(document.body):
+        problem = "settings are read as instructions. Put them between --- lines at the very top."
+        log.warning(str(document.fault(problem)))
     options: dict[str, Any] = {}
     faults = []
     for key, (option, hint) in KEYS.items():

@@ -32,8 +32,11 @@ class SkillLibrary:
     def scan(self, folder: Path, scope: Scope, faults: list[Fault]) -> list[Skill]:
         """The skills in `folder`'s subfolders. It blocks."""
         skills = []
-        for path in sorted(folder.glob(f"[!.]*/{ENTRY}")):
+        for path in sorted(folder.glob("[!.]*/[Ss][Kk][Ii][Ll][Ll].[Mm][Dd]")):
             source = path.relative_to(self._root) if path.is_relative_to(self._root) else path
+            if path.name != ENTRY:
+                log.warning(f"{source} is not loaded. Name it {ENTRY}.")
+                continue
             try:
                 data = frontmatter.read(path, source)
                 skills.append(self._parse(data, source, scope, LocalFolder(path.parent)))

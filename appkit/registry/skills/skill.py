@@ -20,7 +20,7 @@ ENTRY = "SKILL.md"
 MAX_FILES = 2000
 _NAME = re.compile(r"[a-zA-Z0-9][a-zA-Z0-9_.-]*")
 _KEYS = {"name", "description", "license", "metadata", "compatibility", "allowed-tools"}
-_TOOL = re.compile(r"[^\s,(]+(?:\([^)]*\))?")  # as in `Read, Bash(git add:*)`
+_TOOL = re.compile(r"[^\s,(]+(?:\([^)]{0,200}\))?")  # as in `Read, Bash(git add:*)`
 
 
 class Folder(Protocol):
