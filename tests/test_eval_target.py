@@ -10,7 +10,7 @@ from aiohttp.test_utils import TestServer as WebServer
 from yarl import URL
 
 from appkit import ConfigError, create_agent
-from appkit.evals.access import headers_for
+from appkit.client.access import headers_for
 from tests.standin.workspace import APP_TOKEN
 from tests.support import cli, spawn, write
 from tests.test_evals import Puppet, eval_file, evals, run_json

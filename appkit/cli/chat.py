@@ -10,12 +10,17 @@ from pathlib import Path
 import click
 import structlog
 
-from appkit.cli.common import header_option, model_option, root_option, run
+from appkit.cli.common import header_option, model_option, no_agents, root_option, run
 from appkit.client import Client
+from appkit.client.access import reach
+from appkit.client.connection import parse_url
+from appkit.client.text import printable
 from appkit.core.errors import AppKitError, ConfigError, did_you_mean
+from appkit.core.settings import env
 from appkit.core.threads import in_thread
 from appkit.plugins.project import load_app
-from appkit.plugins.server import Server
+from appkit.testing import serving
+from appkit.tracing.logs import configure_logs
 
 
 @click.command()
@@ -34,10 +39,6 @@ def chat(
     profile: str | None,
 ) -> None:
     """Chat with AGENT, or with the default one. Of piped input, each line is a message."""
-    from appkit.cli.screen import harmless
-    from appkit.evals.definition import EvalConfig
-    from appkit.evals.target import connect
-
     if url and model:
         raise click.UsageError("--model does not go with --url: that app has its own models.")
     if headers and not url:
@@ -46,11 +47,11 @@ def chat(
         os.environ["DATABRICKS_CONFIG_PROFILE"] = profile
     sys.stdin.reconfigure(errors="replace")  # type: ignore[union-attr]
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
-    app = connect(root, url, EvalConfig(), headers, click.echo) if url else _project(root, model)
+    app = _running(url, headers) if url else _project(root, model)
     try:
         answered = run(_chat(app, agent))
     except AppKitError as error:  # it may quote a server
-        raise AppKitError(harmless(str(error))) from None
+        raise AppKitError(printable(str(error))) from None
     sys.exit(0 if answered else 1)
 
 
@@ -60,7 +61,7 @@ async def _chat(app: AbstractAsyncContextManager[Client], agent: str | None) -> 
     async with app as client:
         info = await client.request("GET", "info")
         if not info["agents"]:
-            raise ConfigError("There are no agents. Add one, or start with `appkit init`.")
+            raise ConfigError(f"{client.url} has no agents.")
         agent = agent or info["defaultAgent"]
         if agent not in info["agents"]:
             raise ConfigError(f"There is no agent '{agent}'. {did_you_mean(agent, info['agents'])}")
@@ -68,20 +69,23 @@ async def _chat(app: AbstractAsyncContextManager[Client], agent: str | None) -> 
 
 
 @asynccontextmanager
+async def _running(url: str, headers: dict[str, str]) -> AsyncIterator[Client]:
+    yield await reach(parse_url(url), headers)
+
+
+@asynccontextmanager
 async def _project(root: Path, model: str | None) -> AsyncIterator[Client]:
-    # A log line would land in the middle of an answer, and the chat shows failures itself.
-    structlog.configure(processors=[_drop])
+    configure_logs(production=False, level="warning")
     app = await in_thread(load_app, root)
-    if not any(isinstance(plugin, Server) for plugin in app.plugins):
-        raise ConfigError("The app has no Server() among its plugins.")
     key = secrets.token_urlsafe()  # which production asks for
-    app.overrides |= {"host": "127.0.0.1", "port": 0, "api_key": key}
+    app.overrides |= {"api_key": key, "database_url": env("APPKIT_DATABASE_URL")}
     app.overrides |= {"model": model} if model else {}
-    async with app:
-        try:
-            yield Client(app.url, {"Authorization": f"Bearer {key}"})
-        finally:
-            await app.agents.supervisor.drain(0)
+    async with serving(app) as client:
+        if not app.agents.list():
+            raise ConfigError(no_agents(root))
+        # From here a log line would land in the middle of an answer. The chat shows failures.
+        structlog.configure(processors=[_drop])
+        yield Client(str(client.url), {"Authorization": f"Bearer {key}"})
 
 
 def _drop(*entry: object) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from appkit.app import App
-from appkit.cli.common import describe, model_option, root_option, run
+from appkit.cli.common import describe, model_option, no_agents, root_option, run
 from appkit.core.errors import ConfigError
 from appkit.core.plugin import running
 from appkit.core.settings import Settings
@@ -40,5 +40,5 @@ async def _check(app: App) -> None:
         stack.push_async_callback(registry.release)
         summary = describe(registry, agents.approval.require_for_destructive)
     if not registry.agents:
-        raise ConfigError(summary)
+        raise ConfigError(no_agents(app.settings.root))
     click.echo(summary)

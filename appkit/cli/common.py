@@ -4,13 +4,18 @@ import asyncio
 import re
 import sys
 from collections.abc import Coroutine
+from io import StringIO
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 from dotenv import load_dotenv
+from dotenv.parser import parse_stream
 
+from appkit.core.errors import ConfigError
 from appkit.core.model import model_name
+from appkit.registry.discovery import AGENTS
 from appkit.registry.registry import RegisteredAgent, Registry
 
 T = TypeVar("T")
@@ -19,8 +24,23 @@ _HEADER = re.compile(r"\s*([\w!#$%&'*+.^`|~-]+)\s*:([^\x00-\x1f\x7f]*)", re.ASCI
 
 
 def _enter_project(ctx: click.Context, option: click.Parameter, root: Path) -> Path:
-    load_dotenv(root / ".env", encoding="utf-8-sig")
+    if (path := root / ".env").is_file():
+        _load_env(path)
     return root
+
+
+def _load_env(path: Path) -> None:
+    """A line that is skipped could be the one that names the database, so none is."""
+    try:
+        text = path.read_text("utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise ConfigError(f"{path}: cannot read it as UTF-8 text. {error}") from None
+    for binding in parse_stream(StringIO(text)):
+        if binding.error:  # the line may hold a token, so it is not repeated
+            source, line = binding.original
+            line += source.removesuffix(source.lstrip()).count("\n")
+            raise ConfigError(f"{path}:{line}: write it as NAME=value, and close any quote.")
+    load_dotenv(stream=StringIO(text))
 
 
 def _headers(ctx: click.Context, option: click.Parameter, lines: list[str]) -> dict[str, str]:
@@ -53,10 +73,17 @@ def run(main: Coroutine[Any, Any, T]) -> T:
     return uvloop.run(main)
 
 
+def no_agents(root: Path) -> str:
+    above = (folder / AGENTS for folder in root.parents if (folder / AGENTS).is_dir())
+    nearby = next(chain(above, root.glob(f"*/{AGENTS}")), None)
+    advice = f"Add {AGENTS}/<id>/agent.md, or start with `appkit init`."
+    if nearby and not (root / AGENTS).is_dir():
+        advice = f"There is a project in {nearby.parent.parent}: go there, or pass it as --root."
+    return f"No agents in {root}. {advice}"
+
+
 def describe(registry: Registry, gate: bool) -> str:
     """Each agent with its model, tools, skills and sub-agents."""
-    if not registry.agents:
-        return "No agents yet. Add server/agents/<id>/agent.md, or start with `appkit init`."
     return "\n".join(
         _describe(agent, name == registry.default, gate) for name, agent in registry.agents.items()
     )

@@ -47,7 +47,7 @@ def _rate(ctx: click.Context, option: click.Parameter, rate: float | None) -> fl
 
 @click.group()
 def agent() -> None:
-    """Work with the project's agents."""
+    """`appkit agent eval` runs the project's evals."""
 
 
 @agent.command("eval", cls=_ExitsWithOne)

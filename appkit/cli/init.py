@@ -4,6 +4,7 @@ import base64
 import hashlib
 import io
 import re
+import shlex
 import zipfile
 from importlib.metadata import distribution
 from pathlib import Path
@@ -33,7 +34,7 @@ def init(directory: Path) -> None:
         except OSError as error:
             raise ConfigError(f"Cannot write {path}: {error.strerror}") from None
         click.echo(f"created  {path}")
-    click.echo(f"\nNext: cd {directory} && appkit serve")
+    click.echo(f"\nNext: cd {shlex.quote(str(directory))}, name a model in .env, and appkit serve")
 
 
 def _project(folder: str) -> dict[str, bytes]:

@@ -1,7 +1,6 @@
 """Shows a turn's events in a terminal. Text from a model or a tool is only ever text here."""
 
 import json
-import re
 import time
 from typing import Any
 
@@ -9,11 +8,10 @@ from rich.console import Console
 from rich.status import Status
 
 from appkit.client.chat import Chat, Payload
+from appkit.client.text import printable, spelled
 
 ERROR_LINES = 5
 
-# What can move the cursor or reorder a line, and what UTF-8 cannot hold.
-_CONTROLS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _DECISIONS = {
     "approve": "Approved.",
     "deny": "Denied.",
@@ -29,11 +27,6 @@ _REASONS = {
 }
 
 
-def harmless(text: str) -> str:
-    """`text` with each control character spelled out."""
-    return _CONTROLS.sub(lambda found: _spelled(found[0]), text.replace("\r\n", "\n"))
-
-
 class Screen:
     """Answers go to standard output and all else to standard error, so that a pipe gets answers."""
 
@@ -47,7 +40,7 @@ class Screen:
 
     def note(self, text: str, style: str = "dim") -> None:
         self.settle()
-        self._notes.out(harmless(text), style=style)
+        self._notes.out(printable(text), style=style)
 
     def wait(self) -> None:
         self.settle()
@@ -91,7 +84,7 @@ class Screen:
         if speaker != self._speaker:
             self.settle()
             self._speaker, text = speaker, lead + text
-        to.out(harmless(text), end="", style=style)
+        to.out(printable(text), end="", style=style)
         self._open_line = None if text.endswith("\n") else to
 
     def _tool_item(self, item: Payload) -> None:
@@ -106,7 +99,7 @@ class Screen:
 
     def _preview(self, lead: str, text: str, style: str) -> None:
         """One line of it, or a few of an error."""
-        line = harmless(lead + " ".join(text.split()))
+        line = printable(lead + " ".join(text.split()))
         room = self._notes.width * (ERROR_LINES if style == "red" else 1) - 1
         self.note(line if len(line) <= room else f"{line[:room]}…", style)
 
@@ -119,8 +112,4 @@ class Screen:
 def _in_full(arguments: dict[str, Any]) -> str:
     """Every character that the user is asked to approve, the invisible ones too."""
     text = json.dumps(arguments, indent=2, ensure_ascii=False)
-    return "".join(c if c.isprintable() or c == "\n" else _spelled(c) for c in text)
-
-
-def _spelled(character: str) -> str:
-    return character.encode("unicode_escape").decode()
+    return "".join(c if c.isprintable() or c == "\n" else spelled(c) for c in text)

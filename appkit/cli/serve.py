@@ -12,12 +12,13 @@ import click
 import structlog
 
 from appkit.app import App
-from appkit.cli.common import describe, model_option, root_option, run
+from appkit.cli.common import describe, model_option, no_agents, root_option, run
 from appkit.core.errors import ConfigError, ModelError
 from appkit.core.settings import Settings
 from appkit.models.transport import HttpAdapter
 from appkit.plugins.project import load_app
 from appkit.plugins.server import Server
+from appkit.runtime.supervisor import DRAIN_SECONDS
 from appkit.web.identity import ApiKey
 
 log = structlog.get_logger()
@@ -54,15 +55,14 @@ async def _serve(app: App) -> None:
         warming = asyncio.create_task(_warm_up(app))
         await stopping.wait()
         warming.cancel()
-        log.info("stopping; live runs have 12 s to finish (Ctrl-C again to leave now)")
+        log.info(f"stopping; live runs have {DRAIN_SECONDS:g} s to finish (Ctrl-C again to leave)")
 
 
 def _announce(app: App, server: Server) -> None:
     if app.agents_api:
         supervisor = app.agents.supervisor
-        click.echo(
-            describe(supervisor.registry, supervisor.services.approval.require_for_destructive)
-        )
+        gate = supervisor.services.approval.require_for_destructive
+        click.echo(describe(supervisor.registry, gate) or no_agents(app.settings.root))
     if isinstance(server.identity, ApiKey) and server.identity.made_up:
         click.echo(f"API key (set APPKIT_API_KEY to choose one): {server.identity.key}")
     click.echo(f"Serving on {app.url}")

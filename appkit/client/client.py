@@ -1,41 +1,39 @@
 """Conversations with an app's agents."""
 
 from collections.abc import Callable
-from typing import TypedDict, Unpack
 
 from appkit.client.chat import Chat, Payload
 from appkit.client.connection import Connection
 
 
-class ChatOptions(TypedDict, total=False):
-    agent: str | None
-    thread_id: str | None
-    skill: str | None
-    mlflow_run_id: str | None
-
-
-_FIELDS = {
-    "agent": "agent",
-    "thread_id": "threadId",
-    "skill": "skill",
-    "mlflow_run_id": "mlflowRunId",
-}
-
-
 class Client(Connection):
-    async def chat(self, message: str, **options: Unpack[ChatOptions]) -> Chat:
+    async def chat(
+        self,
+        message: str,
+        *,
+        agent: str | None = None,
+        thread_id: str | None = None,
+        skill: str | None = None,
+        mlflow_run_id: str | None = None,
+    ) -> Chat:
         """Start a turn."""
-        body = {_FIELDS[name]: value for name, value in options.items() if value}
-        return Chat(self, await self.open("POST", "chat", json={"message": message, **body}))
+        fields = {
+            "agent": agent,
+            "threadId": thread_id,
+            "skill": skill,
+            "mlflowRunId": mlflow_run_id,
+        }
+        body = {"message": message} | {name: value for name, value in fields.items() if value}
+        return Chat(self, await self.open("POST", "chat", json=body))
 
     async def ask(
         self,
         message: str,
         *,
         approve: bool | Callable[[Payload], bool] = False,
-        **options: Unpack[ChatOptions],
+        **options: str | None,
     ) -> Chat:
-        """Run a turn to its end. Calls that need approval are denied unless `approve` says so."""
+        """Run a `chat` to its end. Calls that need approval are denied unless `approve` says so."""
         return await (await self.chat(message, **options)).finish(approve)
 
     async def thread(self, thread_id: str) -> Payload:

@@ -1,6 +1,7 @@
 """Requests to one app."""
 
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -22,12 +23,17 @@ class ApiError(AppKitError):
         self.status = status
 
 
+def parse_url(text: str) -> URL:
+    with suppress(ValueError):
+        if (url := URL(text)).scheme in ("http", "https") and url.host:
+            return url
+    raise ConfigError(f"'{text}' is not a URL. Write it like http://localhost:8000.")
+
+
 class Connection:
     def __init__(self, url: str, headers: Headers | None = None) -> None:
         """`headers` may be a coroutine function, for tokens that expire."""
-        self.url = URL(url)
-        if self.url.scheme not in ("http", "https") or not self.url.host:
-            raise ConfigError(f"'{url}' is not a URL. Write it like http://localhost:8000.")
+        self.url = parse_url(url)
         self._headers = headers or {}
 
     async def request(self, method: str, path: str, **options: Any) -> Any:

@@ -7,7 +7,7 @@ from pathlib import Path
 from appkit.core.settings import env
 from appkit.core.threads import in_thread
 from appkit.evals.console import Console
-from appkit.evals.discovery import find_evals, load_config
+from appkit.evals.discovery import find_evals, load_config, misnamed_evals
 from appkit.evals.judges import JudgeModel
 from appkit.evals.mlflow_report import start_report
 from appkit.evals.results import EvalResult
@@ -32,6 +32,8 @@ class Options:
 async def evaluate(options: Options, console: Console) -> list[EvalResult]:
     root = options.root
     config = await in_thread(load_config, root, root)
+    for warning in await in_thread(misnamed_evals, root):
+        console.say(warning, "yellow")
     files = await in_thread(find_evals, root, options.filter, options.tags)
     async with connect(root, options.url, config, options.headers, console.say) as client:
         cases = [case for file in files for case in await cases_of(file)]

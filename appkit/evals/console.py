@@ -7,7 +7,8 @@ from itertools import count
 import rich.console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TimeElapsedColumn
 
-from appkit.evals.reports import findings, printable
+from appkit.client.text import printable
+from appkit.evals.reports import findings
 from appkit.evals.results import EvalResult, Summary
 
 

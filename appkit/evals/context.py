@@ -94,10 +94,11 @@ class EvalContext:
 
     def require_awaited(self) -> None:
         """A judge that was never awaited would otherwise count as no objection."""
-        unfinished = [
-            p for p in self._pending if inspect.getcoroutinestate(p) != inspect.CORO_CLOSED
-        ]
-        if unfinished:
+        states = [inspect.getcoroutinestate(pending) for pending in self._pending]
+        for pending, state in zip(self._pending, states, strict=True):
+            if state == inspect.CORO_CREATED:
+                pending.close()  # or Python would say the same again, at exit
+        if set(states) - {inspect.CORO_CLOSED}:
             raise ConfigError("a call of t.send or t.judge has no `await` before it.")
 
     async def _judge(self, model: JudgeModel, question: Question) -> Handle:

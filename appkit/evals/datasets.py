@@ -102,10 +102,8 @@ def _read_file(path: Path, limit: int | None) -> list[Row]:
 def _rows(name: str, text: str) -> Iterator[Row]:
     for number, line in enumerate(text.split("\n"), 1):  # JSON text may hold other line breaks
         try:
-            if line.strip():
-                yield _row(
-                    json.loads(line)
-                )  # which, unlike msgspec, takes the NaN that Python writes
+            if line.strip():  # json, unlike msgspec, takes the NaN that Python writes
+                yield _row(json.loads(line))
         except (ValueError, RecursionError) as error:
             problem = str(error).replace(": line 1 column", " at column")
             raise ConfigError(f"{name}:{number}: {problem}. Each line is one {_ROW}.") from None

@@ -41,6 +41,15 @@ def find_evals(root: Path, wanted: str, tags: Collection[str]) -> list[EvalFile]
     return files
 
 
+def misnamed_evals(root: Path) -> list[str]:
+    """A warning for each file that defines an eval under a name that is never run."""
+    return [
+        f"{path.relative_to(root)} is not run. End its name with {SUFFIX}."
+        for path in sorted((root / AGENTS).glob("[!.]*/evals/**/[!.]*.py"))
+        if not path.name.endswith(SUFFIX) and b"\n@define_eval" in path.read_bytes()
+    ]
+
+
 def load_config(root: Path, folder: Path) -> EvalConfig:
     path = folder / CONFIG
     if not path.is_file():

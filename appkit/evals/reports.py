@@ -1,21 +1,15 @@
 """Results as lines for people, and as JSON and JUnit for machines."""
 
-import re
 from collections.abc import Iterator, Sequence
 from xml.etree import ElementTree as xml
 
 import msgspec
 
+from appkit.client.text import printable
 from appkit.core.text import to_json
 from appkit.evals.results import Assertion, EvalResult, Summary
 
 MAX_SHOWN_CHARS = 2000
-# What XML cannot hold, and what would steer a terminal.
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
-
-
-def printable(text: str) -> str:
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def findings(result: EvalResult) -> Iterator[str]:

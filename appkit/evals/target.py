@@ -11,23 +11,20 @@ from shutil import rmtree
 from tempfile import mkdtemp
 
 import aiohttp
-import structlog
 from yarl import URL
 
-from appkit.client import ApiError, Client
+from appkit.client import Client
+from appkit.client.access import PROBE_SECONDS, reach
+from appkit.client.connection import parse_url
 from appkit.core.errors import ConfigError
 from appkit.core.settings import env
 from appkit.core.threads import in_thread
-from appkit.evals.access import APPS_DOMAIN, headers_for
 from appkit.evals.definition import EvalConfig, WebServer
-from appkit.plugins.agents import Agents
-from appkit.plugins.project import load_app
 from appkit.testing import serving
 from appkit.tracing.logs import configure_logs
 from appkit.web.identity import is_loopback
 from appkit.workspace import http
 
-PROBE_SECONDS = 30
 POLL_SECONDS = 0.2
 STOP_SECONDS = 15
 
@@ -43,25 +40,15 @@ async def connect(
     """A client of an app that has answered it. What is started here is stopped on the way out."""
     server = config.web_server
     default = f"http://localhost:{env('DATABRICKS_APP_PORT') or 8000}"
-    address = _parse(url or config.base_url or (server and server.url) or default)
+    address = parse_url(url or config.base_url or (server and server.url) or default)
     running: AbstractAsyncContextManager[URL | None] = nullcontext()
     if server:
-        running = _command(server, _parse(server.url) if server.url else address, root, say)
+        running = _command(server, parse_url(server.url) if server.url else address, root, say)
     elif not url and is_loopback(address.host or "") and not await _listening(address):
         say(f"Nothing listens at {address}. Starting the project's app.")
         running = _project_app(root)
     async with running as started:
-        address = started or address
-        client = Client(str(address), await headers_for(address, headers))
-        await _probe(client)
-        yield client
-
-
-def _parse(url: str) -> URL:
-    try:
-        return Client(url).url
-    except ValueError as error:
-        raise ConfigError(f"'{url}' is not a URL: {error}") from None
+        yield await reach(started or address, headers)
 
 
 async def _listening(url: URL) -> bool:
@@ -73,34 +60,11 @@ async def _listening(url: URL) -> bool:
         return not isinstance(error, aiohttp.ClientConnectorError)
 
 
-async def _probe(client: Client) -> None:
-    """One message for an app that is down or refuses us, in place of one for each eval."""
-    try:
-        async with asyncio.timeout(PROBE_SECONDS):
-            await client.request("GET", "threads", params={"limit": 1, "view": "summary"})
-    except TimeoutError:
-        raise ConfigError(f"{client.url} did not answer in {PROBE_SECONDS} s.") from None
-    except ApiError as error:
-        if not error.status:
-            raise ConfigError(f"{error}\nStart the app, or check --url.") from None
-        advice = "Check that --url names an appkit app."
-        if error.status in (302, 401, 403):
-            advice = "Pass its credentials with --header 'Authorization: Bearer ...'."
-            if (client.url.host or "").endswith(APPS_DOMAIN):
-                advice = "Databricks Apps needs CAN USE and OAuth, not a personal access token."
-        raise ConfigError(f"{client.url} answered {str(error)[:200]}\n{advice}") from None
-
-
 @asynccontextmanager
 async def _project_app(root: Path) -> AsyncIterator[URL]:
     """In this process, so that it cannot outlive the run, and with threads in a scratch store."""
-    configure_logs(production=False)
-    structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("warning"))
-    app = await in_thread(load_app, root)
-    for plugin in app.plugins:
-        if isinstance(plugin, Agents):
-            plugin.thread_store = None
-    async with serving(app) as client:
+    configure_logs(production=False, level="warning")
+    async with serving(root) as client:
         yield client.url
 
 

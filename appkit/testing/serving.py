@@ -9,6 +9,7 @@ from tempfile import mkdtemp
 from appkit.app import App
 from appkit.client import Client
 from appkit.core.definition import AgentDefinition
+from appkit.core.errors import ConfigError
 from appkit.core.model import Adapter
 from appkit.core.threads import in_thread
 from appkit.plugins.agents import Agents
@@ -28,29 +29,47 @@ async def serving(
     `model` replaces every agent's own. As a dict by agent id, it leaves the others with an empty
     script, so that no real model is ever called.
     """
-    scratch = Path(await in_thread(mkdtemp))
+    async with _scratch() as scratch:
+        app = await in_thread(_app_of, what, scratch)
+        own = app.overrides
+        store = f"sqlite:///{scratch}/threads.db"
+        app.overrides = {"host": "127.0.0.1", "port": 0, "database_url": store, **own}
+        if isinstance(model, Mapping):
+            app.overrides["stand_in_model"] = lambda agent: model.get(agent) or ScriptedModel()
+        elif model:
+            app.overrides["stand_in_model"] = lambda agent: model
+        try:
+            async with app:
+                try:
+                    yield Client(app.url)
+                finally:  # a test that is over, or has failed, need not wait for its runs
+                    if app.agents_api:
+                        await app.agents.supervisor.drain(0)
+        finally:
+            app.overrides = own
+
+
+def _app_of(what: str | Path | App | AgentDefinition, scratch: Path) -> App:
     if isinstance(what, AgentDefinition):
-        app = App([Server(), Agents(agents={"agent": what})], root=scratch)
-    else:
-        app = what if isinstance(what, App) else await in_thread(load_app, Path(what))
-    own = app.overrides
-    app.overrides = {
-        "host": "127.0.0.1",
-        "port": 0,
-        "database_url": f"sqlite:///{scratch}/threads.db",
-        **own,
-    }
-    if isinstance(model, Mapping):
-        app.overrides["stand_in_model"] = lambda agent: model.get(agent) or ScriptedModel()
-    elif model:
-        app.overrides["stand_in_model"] = lambda agent: model
+        return App([Server(), Agents(agents={"agent": what})], root=scratch)
+    app = what if isinstance(what, App) else _project(Path(what))
+    if not any(isinstance(plugin, Server) for plugin in app.plugins):
+        raise ConfigError("The app has no Server() among its plugins.")
+    return app
+
+
+def _project(root: Path) -> App:
+    app = load_app(root)
+    for plugin in app.plugins:
+        if isinstance(plugin, Agents):
+            plugin.thread_store = None  # it holds real users' threads
+    return app
+
+
+@asynccontextmanager
+async def _scratch() -> AsyncIterator[Path]:
+    folder = Path(await in_thread(mkdtemp))
     try:
-        async with app:
-            try:
-                yield Client(app.url)
-            finally:  # a test that is over, or has failed, need not wait for its runs
-                if app.agents_api:
-                    await app.agents.supervisor.drain(0)
+        yield folder
     finally:
-        app.overrides = own
-        await in_thread(rmtree, scratch)
+        await in_thread(rmtree, folder)

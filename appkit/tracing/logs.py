@@ -9,7 +9,7 @@ from appkit.core.messages import now
 from appkit.core.text import to_json
 
 
-def configure_logs(production: bool) -> None:
+def configure_logs(production: bool, level: str = "info") -> None:
     """A program that has configured structlog itself keeps its setup."""
     if structlog.is_configured():
         return
@@ -27,6 +27,6 @@ def configure_logs(production: bool) -> None:
         ]
     structlog.configure(
         processors=[structlog.processors.add_log_level, *render],
-        wrapper_class=structlog.make_filtering_bound_logger("info"),
+        wrapper_class=structlog.make_filtering_bound_logger(level),
         logger_factory=lambda *names: structlog.WriteLogger(sys.stderr),
     )

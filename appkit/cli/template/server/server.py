@@ -16,5 +16,8 @@ def get_time(timezone: str) -> str:
     return datetime.now(ZoneInfo(timezone)).strftime("%A %H:%M")
 
 
-# For SQL, files and Genie, add Analytics(), Files() and Genie() here.
+# For SQL, files and Genie, add Analytics(), Files() and Genie() here. Restart after an edit.
 app = create_app(plugins=[Server(), Agents(tools=[get_time])])
+
+if __name__ == "__main__":
+    raise SystemExit("Start this app with `appkit serve`, in the project's folder.")

@@ -1,4 +1,8 @@
-"""Run with `pytest`. No model is called: the script says what the model would."""
+"""Run with `pytest`. No model is called: the script says what the model would.
+
+Tests do not read .env, so that they cannot reach your workspace. If server.py needs a variable,
+set it here, as in `monkeypatch.setenv("DATABRICKS_WAREHOUSE_ID", "none")`.
+"""
 
 import asyncio
 from pathlib import Path
