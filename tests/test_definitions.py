@@ -255,8 +255,9 @@ FAULTS = {
     "v/agent.md": ("---\ndescription: a\n  model: m\n---", ":3: invalid YAML"),
     "w/agent.md": (
         f"---\na: &a {{}}\nb: {{<<: [{'*a, ' * 25}]}}\n---",
-        ":1: the frontmatter merges",
+        ":1: the frontmatter is over the limit of 24",
     ),
+    "x/agent.md": (f"---\na: {'[' * 2000}\n---", ":1: the frontmatter is over the limit of 32"),
     "loose.md": ("Hi", ": an agent needs a folder. Move this to server/agents/loose/agent.md."),
     "skills/s/SKILL.md": ("---\nname: s\n---", ":1: a skill needs `description`"),
 }
