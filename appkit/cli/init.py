@@ -34,7 +34,7 @@ def init(directory: Path) -> None:
         except OSError as error:
             raise ConfigError(f"Cannot write {path}: {error.strerror}") from None
         click.echo(f"created  {path}")
-    click.echo(f"\nNext: cd {shlex.quote(str(directory))}, name a model in .env, and appkit serve")
+    click.echo(f"\nNext: cd {shlex.quote(str(directory))} && appkit serve  # .env names the model")
 
 
 def _project(folder: str) -> dict[str, bytes]:

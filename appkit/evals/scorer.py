@@ -83,4 +83,4 @@ class _Client(LLMClient):  # type: ignore[misc]
                     return await http.Refusal.read(reply)
                 return await http.read_up_to(reply, MAX_REPLY_BYTES)
         except http.NETWORK_ERRORS as error:
-            return http.Refusal(0, str(error) or type(error).__name__)
+            return http.Refusal.unanswered(error)
