@@ -9,7 +9,7 @@ from appkit import OpenAIAdapter, RunFailed, create_agent, run_agent, tool
 from appkit.core import history
 from appkit.models import intake
 from appkit.workspace import http as outbound
-from tests.standin.models import CLAUDE, CUT, DONE, calls, delta, fragment, says, text_of
+from tests.standin.models import CLAUDE, CUT, DONE, calls, delta, fragment, says, text_of, usage
 from tests.standin.workspace import refuse
 from tests.support import kinds
 
@@ -238,3 +238,12 @@ async def test_a_key_in_the_models_url_stays_out_of_the_error(no_waiting):
             await run_agent(create_agent(instructions="", model=model), "Go")
 
     assert "s3cret" not in str(failed.value)
+
+
+@pytest.mark.parametrize("reported", [-1, 2**70, True])
+async def test_an_impossible_token_count_is_none(workspace, models, reported):
+    models.will([delta("stop", content="Hi"), usage(reported, 2), DONE])
+
+    result = await run_agent(create_agent(instructions="", model=CLAUDE), "Go")
+
+    assert (result.text, result.usage.total_tokens) == ("Hi", 2)

@@ -327,7 +327,7 @@ async def test_database_tokens_are_minted_as_the_sdk_mints_them(notes, by_the_sd
     variables = {"PGHOST": "127.0.0.1", "PGDATABASE": "d", "LAKEBASE_ENDPOINT": ENDPOINT}
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    assert await PostgresAddress.lakebase().options["password"]() == "minted"
+    assert await PostgresAddress.lakebase().tokens.current() == "minted"
     ours = [*notes]
 
     assert ours == await by_the_sdk(lambda sdk: sdk.postgres.generate_database_credential(ENDPOINT))

@@ -45,6 +45,11 @@ class ChunkDecoder(Generic[T]):
         return data
 
 
+def token_count(reported: object) -> int:
+    """What cannot be a count is none, and does not fail an answer that came whole."""
+    return reported if type(reported) is int and 0 <= reported < 2**31 else 0
+
+
 class Kept:
     """Counts what a reply holds back until its end. The loop limits what is passed on."""
 

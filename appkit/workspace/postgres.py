@@ -45,22 +45,18 @@ class PostgresAddress:
         import asyncpg
 
         return await asyncpg.create_pool(
-            **self.options,
-            connect=self.connect,
+            self.url,
+            password=self.tokens.current if self.tokens else None,
+            timeout=CONNECT_SECONDS,
+            connect=self._connect,
             min_size=0,
             max_size=size,
             max_inactive_connection_lifetime=IDLE_SECONDS,
             **options,
         )
 
-    @property
-    def options(self) -> dict[str, Any]:
-        """Keyword arguments for `asyncpg.connect` and `asyncpg.create_pool`."""
-        password = self.tokens.current if self.tokens else None
-        return {"dsn": self.url, "password": password, "timeout": CONNECT_SECONDS}
-
-    async def connect(self, *args: Any, **options: Any) -> Any:
-        """For `create_pool(connect=...)`: a token that is refused gives way to a new one."""
+    async def _connect(self, *args: Any, **options: Any) -> Any:
+        """A token that is refused gives way to a new one."""
         import asyncpg
 
         try:

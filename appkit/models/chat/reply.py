@@ -12,7 +12,7 @@ from appkit.core.messages import Reasoning, Usage
 from appkit.core.model import Finish, FinishReason, ModelEvent, RequestedCall
 from appkit.core.sse import Frame
 from appkit.core.text import to_json
-from appkit.models.decoding import ChunkDecoder, Kept
+from appkit.models.decoding import ChunkDecoder, Kept, token_count
 from appkit.models.names import WireNames
 from appkit.workspace.http import Refusal
 
@@ -239,7 +239,7 @@ def _usage(raw: dict[str, Any]) -> Usage:
         value: Any = raw
         for key in path:
             value = value.get(key) if isinstance(value, dict) else None
-        return value if isinstance(value, int) else 0
+        return token_count(value)
 
     return Usage(
         count("prompt_tokens"),

@@ -5,6 +5,7 @@ writes one `Report` to its stdout, and serves until its stdin closes. The system
 however this process ends, so the child never outlives it.
 """
 
+import os
 import subprocess
 import sys
 import threading
@@ -51,6 +52,8 @@ class LocalServer:
             [sys.executable, "-m", __name__, *self._arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            # Threads that wait by spinning make it six times slower when the cores are busy.
+            env={"OMP_WAIT_POLICY": "PASSIVE", **os.environ},
             start_new_session=True,  # Out of reach of Ctrl-C: open runs finish before it ends.
         )
         assert child.stdin and child.stdout

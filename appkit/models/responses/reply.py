@@ -14,7 +14,7 @@ from appkit.core.messages import Reasoning, Usage
 from appkit.core.model import Finish, FinishReason, ModelEvent, RequestedCall
 from appkit.core.sse import Frame
 from appkit.core.text import to_json
-from appkit.models.decoding import MAX_CALLS, ChunkDecoder, Kept
+from appkit.models.decoding import MAX_CALLS, ChunkDecoder, Kept, token_count
 from appkit.models.names import WireNames
 from appkit.workspace.http import Refusal
 
@@ -38,14 +38,14 @@ class Item(Struct):
 
 
 class _Details(Struct):
-    cached_tokens: int | None = None
-    reasoning_tokens: int | None = None
+    cached_tokens: Any = None
+    reasoning_tokens: Any = None
     reason: str | None = None
 
 
 class _Usage(Struct):
-    input_tokens: int | None = None
-    output_tokens: int | None = None
+    input_tokens: Any = None
+    output_tokens: Any = None
     input_tokens_details: _Details | None = None
     output_tokens_details: _Details | None = None
 
@@ -213,8 +213,8 @@ def _text(parts: list[_Part] | str | None, between: str) -> str:
 
 def _usage(usage: _Usage) -> Usage:
     return Usage(
-        usage.input_tokens or 0,
-        usage.output_tokens or 0,
-        (usage.input_tokens_details or _Details()).cached_tokens or 0,
-        (usage.output_tokens_details or _Details()).reasoning_tokens or 0,
+        token_count(usage.input_tokens),
+        token_count(usage.output_tokens),
+        token_count((usage.input_tokens_details or _Details()).cached_tokens),
+        token_count((usage.output_tokens_details or _Details()).reasoning_tokens),
     )
