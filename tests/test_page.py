@@ -377,6 +377,20 @@ async def test_it_fits_a_dark_phone(serve, analyst):
         await expect(page.locator(".turn")).to_have_count(0)
 
 
+async def test_a_new_agent_is_offered_when_the_user_comes_back(page, serve):
+    agents = {name: create_agent(instructions=name) for name in ("clerk", "poet")}
+    client = await serve(agents, model=ScriptedModel())
+    await page.goto(str(client.url))
+    picker = page.locator("#agent")
+    await picker.select_option("poet")
+
+    await client.app.agents.register("critic", create_agent(instructions="Judge."))
+    await page.evaluate("dispatchEvent(new Event('focus'))")
+
+    await expect(picker.locator("option")).to_have_count(3)
+    await expect(picker).to_have_value("poet")
+
+
 async def test_without_agents_it_says_so_and_an_own_client_finds_its_config(page, tmp_path):
     async with serving(create_app([Server()], root=tmp_path)) as client:
         await page.goto(str(client.url))

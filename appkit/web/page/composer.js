@@ -12,6 +12,7 @@ const stopButton = byId("stop");
 const touch = matchMedia("(pointer: coarse)");
 
 export class Composer {
+  #offered = null;
   #skills = {};
   #state = { ready: false, running: false };
 
@@ -43,6 +44,9 @@ export class Composer {
   }
 
   offer({ agents, defaultAgent, skills }) {
+    const offered = JSON.stringify([agents, skills]);
+    if (offered === this.#offered) return; // new buttons would swallow a click that is under way
+    this.#offered = offered;
     this.#skills = skills;
     picker.replaceChildren(...agents.map((id) => h("option", { value: id }, id)));
     picker.value = defaultAgent ?? agents[0];

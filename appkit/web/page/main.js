@@ -27,9 +27,16 @@ async function start() {
     return showProblem(`The chat cannot start. ${hint}`);
   }
   window.onhashchange = openThread;
+  window.onfocus = refreshAgents;
   byId("new-chat").onclick = newChat;
   byId("threads").onclick = ({ target }) => target.matches("a") && byId("sidebar").hidePopover();
   await Promise.all([openThread(), threads.refresh()]);
+}
+
+/** Whoever comes back from their editor may have added an agent or a skill. */
+async function refreshAgents() {
+  const config = await request("GET", "config").catch(() => null); // the next message will say why
+  if (config?.plugins.agents.agents.length) composer.offer(config.plugins.agents);
 }
 
 async function openThread() {
