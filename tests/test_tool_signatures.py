@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Annotated
 
+import msgspec
 import pytest
 from pydantic import BaseModel, Field, HttpUrl
 
@@ -78,6 +79,23 @@ async def test_pydantic_unions_and_types():
 
     given = {"pet": {"tricks": []}, "page": "https://example.com/a"}
     assert await output(adopt, **given) == "Dog(tricks=[]) example.com"
+
+
+async def test_no_constraint_is_passed_over():
+    @dataclass
+    class Page:
+        size: Annotated[int, Field(le=5)]
+
+    @tool
+    def browse(page: Page, cats: Annotated[list[Cat], msgspec.Meta(max_length=1)]):
+        return "ran"
+
+    def mixed(size: Annotated[int, Field(le=5), msgspec.Meta(ge=1)]): ...
+
+    assert "less than or equal to 5" in await output(browse, page={"size": 6}, cats=[])
+    assert "length <= 1" in await output(browse, page={"size": 1}, cats=[{"lives": 9}] * 2)
+    with pytest.raises(ConfigError, match="'size' has pydantic's constraints beside"):
+        tool(mixed)
 
 
 async def test_loose_hints():

@@ -30,7 +30,10 @@ def from_parameters(
     for p in parameters:
         if p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY):
             shown = p.replace(annotation=p.empty)
-            raise ConfigError(f"a model cannot fill '{shown}'. Name each argument, or pass schema=")
+            raise ConfigError(
+                f"a model cannot fill '{shown}'. Name each argument, or pass schema=. "
+                "A decorator needs functools.wraps."
+            )
     foreign = {p.name: PydanticParameter(p) for p in parameters if uses_pydantic(p)}
     fields = [_field(p, foreign.get(p.name)) for p in parameters]
     struct = msgspec.defstruct("Arguments", fields, kw_only=True, forbid_unknown_fields=True)

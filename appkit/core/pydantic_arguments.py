@@ -1,7 +1,9 @@
 """Parameters that are written with pydantic, which then checks them. We do not depend on it."""
 
 import inspect
-from typing import Any, get_args
+from collections.abc import Iterator
+from dataclasses import is_dataclass
+from typing import Any, get_args, get_type_hints, is_typeddict
 
 import msgspec
 
@@ -11,18 +13,41 @@ _PACKAGES = ("pydantic", "pydantic_core", "annotated_types")
 
 
 def uses_pydantic(parameter: inspect.Parameter) -> bool:
-    return _is_pydantic(parameter.annotation) or _is_field(parameter.default)
+    """Each library passes over the other's constraints in silence, so a mix of them is refused."""
+    parts = list(_parts(parameter.annotation, set()))
+    parts += [parameter.default] if hasattr(parameter.default, "is_required") else []  # a Field
+    theirs = [part for part in parts if _is_pydantic(part)]
+    if not any(map(_needs_msgspec, parts)):
+        return bool(theirs)
+    if not all(isinstance(part, type) for part in theirs):  # msgspec can hand it a whole model
+        raise ConfigError(
+            f"'{parameter.name}' has pydantic's constraints beside a TypedDict, a Struct or "
+            "msgspec.Meta. Write them with msgspec.Meta, or make it a pydantic model."
+        )
+    return False
 
 
-def _is_pydantic(hint: object) -> bool:
-    kind = hint if isinstance(hint, type) else type(hint)
+def _parts(hint: Any, seen: set[type]) -> Iterator[object]:
+    """The types and annotations in `hint`, through the fields of all but pydantic's classes."""
+    yield hint
+    inner = get_args(hint)
+    is_record = isinstance(hint, type) and (is_dataclass(hint) or _needs_msgspec(hint))
+    if is_record and hint not in seen and not _is_pydantic(hint):
+        seen.add(hint)
+        inner = tuple(get_type_hints(hint, include_extras=True).values())
+    for part in inner:
+        yield from _parts(part, seen)
+
+
+def _is_pydantic(part: object) -> bool:
+    kind = part if isinstance(part, type) else type(part)
     from_it = any(base.__module__.partition(".")[0] in _PACKAGES for base in kind.__mro__)
-    is_its_dataclass = hasattr(kind, "__pydantic_validator__")
-    return from_it or is_its_dataclass or any(map(_is_pydantic, get_args(hint)))
+    return from_it or hasattr(kind, "__pydantic_validator__")  # as its dataclasses have
 
 
-def _is_field(default: object) -> bool:
-    return hasattr(default, "is_required") and _is_pydantic(default)
+def _needs_msgspec(part: object) -> bool:
+    is_struct = isinstance(part, type) and issubclass(part, msgspec.Struct)
+    return is_struct or isinstance(part, msgspec.Meta) or is_typeddict(part)
 
 
 class PydanticParameter:
