@@ -186,6 +186,7 @@ async def test_each_form_of_stream_gives_its_text_once(responses, stream):
         ([ending(status="failed") | {"type": "response.completed"}], "upstream_failed"),
         ([ending(error={"message": "No."})], "upstream_failed"),
         ([done({"type": "error"})], "upstream_tool"),
+        ([done({"type": "error", "error": "prompt is too long"})], "upstream_tool"),
         ([done({"type": "function_call_output", "id": "error"})], "upstream_tool"),
         ([{"type": "error", "message": "No."}], "upstream_unknown"),
     ],
@@ -197,6 +198,15 @@ async def test_a_failure_has_its_code_and_is_not_repeated(responses, stream, cod
         await run_agent(supervised(tools=[FUNCTION]), "Hi")
 
     assert len(responses.script) == 0 and len(responses.bodies) == 1
+
+
+async def test_the_kinds_of_event_are_counted_in_the_log(responses, logs):
+    responses.will([text_delta("H"), text_delta("i"), b"data: {oops\n\n", ending()])
+
+    await run_agent(supervised(), "Hello")
+
+    counts = {"response.output_text.delta": 2, "other": 1, "response.completed": 1}
+    assert [entry["events"] for entry in logs if "events" in entry] == [counts]
 
 
 async def test_a_rate_limit_is_waited_out(responses):

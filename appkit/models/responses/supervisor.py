@@ -1,15 +1,17 @@
 """The Supervisor API: a Responses endpoint that runs Databricks' hosted tools itself."""
 
 import asyncio
+from collections import Counter
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from typing import ClassVar
 
 import msgspec
+import structlog
 
 from appkit.core.errors import ContextTooLong, ModelError
 from appkit.core.hosted import HostedTool
-from appkit.core.model import ModelEvent, ModelRequest
+from appkit.core.model import Finish, ModelEvent, ModelRequest
 from appkit.models.dialect import Quirks
 from appkit.models.endpoint import Endpoint
 from appkit.models.names import WireNames
@@ -17,6 +19,9 @@ from appkit.models.responses.reply import Event, Failure, Item, ResponsesReply, 
 from appkit.models.transport import HttpAdapter
 from appkit.workspace.http import Refusal
 
+log = structlog.get_logger()
+
+MAX_EVENT_KINDS = 100
 RETIRED = (
     "Databricks retired the Supervisor API on 2026-09-30. Give the agent an ordinary model, such "
     'as model="{model}": genie_space, uc_function and uc_connection then run as managed MCP '
@@ -83,16 +88,29 @@ class _Dialect:
         return msgspec.json.encode(body)
 
     def reply(self, request: ModelRequest) -> ResponsesReply:
-        return _Reply(self._model, WireNames(()))
+        return _Reply(self._model)
 
 
 class _Reply(ResponsesReply):
+    def __init__(self, model: str) -> None:
+        super().__init__(model, WireNames(()))
+        self._kinds: Counter[str] = Counter()
+
+    def finish(self) -> Finish:
+        """The counts are the only trace of what the hosted tools did."""
+        log.info("a Supervisor API stream ended", events=dict(self._kinds))
+        return super().finish()
+
     def _decode(self, data: bytes) -> Event | None:
         """The service relays its tools' events, in shapes of their own. They are skipped."""
         try:
-            return super()._decode(data)
+            event = super()._decode(data)
         except ModelError:
-            return None
+            event = None
+        kind = event.type[:100] if event and event.type else "other"
+        if kind in self._kinds or len(self._kinds) < MAX_EVENT_KINDS:
+            self._kinds[kind] += 1
+        return event
 
     def _take_item(self, item: Item) -> None:
         if item.type == "message":
