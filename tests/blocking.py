@@ -1,0 +1,26 @@
+"""Makes a blocking call on the event loop raise, wherever appkit's code is on the stack."""
+
+import pytest
+from blockbuster import blockbuster_ctx
+
+ALLOWED = [  # what is called, from where
+    (["os.path.abspath", "os.stat"], "appkit/app.py", "__init__"),  # once, for the project's root
+    (["os.getcwd"], "pathlib.py", "cwd"),  # touches no disk
+    (
+        ["threading.Lock.acquire"],
+        "appkit/runtime/standalone.py",
+        "run_agent_sync",
+    ),  # blocking is its job
+    # For each new connection, the driver looks for ~/.pgpass and ~/.postgresql.
+    (["os.path.abspath", "os.stat"], "asyncpg/connect_utils.py", "_parse_connect_arguments"),
+    (["io.TextIOWrapper.write", "io.BufferedWriter.write"], "logging/__init__.py", "emit"),
+]
+
+
+@pytest.fixture(autouse=True)
+def never_blocks():
+    with blockbuster_ctx("appkit") as detector:
+        for calls, file, function in ALLOWED:
+            for call in calls:
+                detector.functions[call].can_block_in(file, function)
+        yield
