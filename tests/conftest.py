@@ -11,7 +11,7 @@ from appkit.testing import serving
 from tests.standin.models import Models
 from tests.standin.workspace import Workspace
 
-pytest_plugins = ["tests.mlflow_server", "tests.postgres"]
+pytest_plugins = ["tests.blocking", "tests.mlflow_server", "tests.postgres"]
 
 settings.register_profile(
     "seeded",

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 from aiohttp import web
+from databricks.sdk import WorkspaceClient
 
 from appkit import (
     ConfigError,
@@ -103,7 +104,6 @@ async def test_all_five_go_to_the_supervisor_api(workspace, responses):
 
 
 async def test_a_given_workspace_client_supplies_the_credentials(workspace, responses):
-    from databricks.sdk import WorkspaceClient
 
     login = {"host": workspace.url, "token": token_of("robot"), "auth_type": "pat"}
     client = await asyncio.to_thread(WorkspaceClient, **login)

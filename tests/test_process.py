@@ -167,6 +167,7 @@ from appkit.workspace.sdk import config_class
 config = config_class()
 assert "databricks.sdk.service.catalog" not in sys.modules
 import databricks.sdk.service.sql
+assert databricks.sdk.core.ApiClient
 from databricks.sdk import WorkspaceClient, core, errors
 assert core.Config is config and databricks.sdk.AccountClient
 assert not hasattr(databricks.sdk, "Nothing")

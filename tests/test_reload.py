@@ -114,3 +114,5 @@ async def test_saving_a_file_reloads_and_a_broken_one_does_not(workspace, models
         assert (await prompt_after({"words.py": "WORD = 'four'"}, "reloaded")).endswith("four")
         skill = {"skills/s/SKILL.md": "---\nname: s\ndescription: New.\n---"}
         assert (await prompt_after(skill, "reloaded")).endswith("- **s**: New.")
+        write(tmp_path, {"server/db.py": ""})
+        await server.logged("server/db.py has changed. Restart the server")

@@ -66,7 +66,9 @@ async def test_a_retrieved_answer_holds_none_of_the_input(api, model):
     assert (await api.retrieve(response.id)).output_text == response.output_text == "Second."
 
 
-@pytest.mark.parametrize("path", ["invocations", "api/agents/invocations", "api/agents/responses"])
+@pytest.mark.parametrize(
+    "path", ["invocations", "v1/responses", "api/agents/invocations", "api/agents/responses"]
+)
 async def test_every_alias(client, model, http, path):
     model.replies.append("Hi")
 
@@ -172,20 +174,25 @@ async def test_what_cannot_be_honoured_is_named(api, options, named):
     with pytest.raises(openai.BadRequestError) as refusal:
         await api.create(**{"model": "main", "input": "Go", **options})
 
-    assert named in refusal.value.response.text
+    assert named in str(refusal.value)
 
 
 async def test_a_failure_is_an_error_that_the_client_does_not_repeat(api, model):
     model.replies += [["Half", ModelError("Overloaded.")]] * 2
 
-    with pytest.raises(openai.InternalServerError) as failure:
+    with pytest.raises(openai.InternalServerError, match="Overloaded"):
         await api.create(model="main", input="Go")
-    assert failure.value.body == "Overloaded."
     with pytest.raises(openai.APIError, match="Overloaded"):
         async for _ in await api.create(model="main", input="Go", stream=True):
             pass
 
     assert len(model.requests) == 2
+
+
+async def test_chat_completions_point_to_responses(client):
+    async with openai.AsyncOpenAI(base_url=f"{client.url}/v1", api_key="unused") as official:
+        with pytest.raises(openai.NotFoundError, match=r"Use client\.responses\.create"):
+            await official.chat.completions.create(model="main", messages=[])
 
 
 async def test_a_cut_off_response_is_incomplete(api, model):

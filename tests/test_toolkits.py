@@ -1,5 +1,7 @@
 """How agents get plugins' tools: by frontmatter, in code, or by inheritance."""
 
+import asyncio
+
 import pytest
 
 from appkit import Analytics, ConfigError, Files, Genie, Plugin, create_agent, tool
@@ -227,4 +229,5 @@ async def test_without_a_server_file_the_variables_choose_the_plugins(
 
     found = {name.partition(".")[0] for name in model.requests[0].tools.names}
     assert found == set(names) - {"lakebase"}  # whose tool needs the acknowledgement
-    assert [p.name for p in load_app(tmp_path).plugins] == [*names, "agents", "server"]
+    app = await asyncio.to_thread(load_app, tmp_path)
+    assert [p.name for p in app.plugins] == [*names, "agents", "server"]

@@ -306,3 +306,17 @@ async def test_any_names_get_distinct_wire_names(workspace, serve, models):
 def test_a_wrong_tool_says_what_to_change(make, message):
     with pytest.raises(ConfigError, match=message):
         make()
+
+
+async def test_the_users_token_is_kept_out_of_a_logged_traceback(serve, logs):
+    @tool
+    async def fail(ctx: ToolContext):
+        raise ValueError(f"refused Bearer {ctx.caller.token}")
+
+    model = ScriptedModel(call("fail"), "Sorry.")
+    client = await serve(create_agent(instructions="", model=model, tools=[fail]))
+
+    await client.as_user("ada", "dapi" + "0" * 32).ask("Go")
+
+    [trace] = [entry["exception"] for entry in logs if "exception" in entry]
+    assert trace.endswith("ValueError: refused Bearer ***")

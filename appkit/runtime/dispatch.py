@@ -174,5 +174,5 @@ class Call:
     def _describe(self, error: BaseException) -> str:
         if isinstance(error, ToolError | BudgetExhausted):
             return text_of(error)
-        production = self.scope.run.services.production
-        return report(error, "a tool raised", production, tool=self.record.name)
+        production, caller = self.scope.run.services.production, self.scope.run.turn.caller
+        return report(error, "a tool raised", production, caller, tool=self.record.name)

@@ -1,12 +1,14 @@
 """What callers and models are told about an exception."""
 
 import secrets
+import traceback
 from collections.abc import Awaitable
 from contextlib import suppress
 from typing import TypeVar
 
 import structlog
 
+from appkit.core.caller import Caller
 from appkit.core.errors import AppKitError, StoreError
 from appkit.core.text import well_formed
 
@@ -15,10 +17,18 @@ log = structlog.get_logger()
 T = TypeVar("T")
 
 
-def report(error: BaseException, what: str, production: bool, **context: object) -> str:
-    """Log an exception that nobody expected. In production its text, which may be secret, stays."""
+def report(
+    error: BaseException,
+    what: str,
+    production: bool,
+    caller: Caller | None = None,
+    **context: object,
+) -> str:
+    """Log an exception that nobody expected. In production, callers do not get its text."""
     reference = secrets.token_hex(4)
-    log.error(what, reference=reference, exc_info=error, **context)
+    trace = "".join(traceback.format_exception(error)).rstrip()
+    trace = caller.without_token(trace) if caller else trace
+    log.error(what, reference=reference, exception=well_formed(trace), **context)
     name = type(error).__name__
     if production:
         return f"{name} (log reference {reference})"

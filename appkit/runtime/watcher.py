@@ -29,16 +29,14 @@ async def reloading(agents: AgentsApi, root: Path) -> AsyncIterator[None]:
     not_noise = watchfiles.DefaultFilter()
 
     def matters(change: object, name: str) -> bool:
-        path = Path(name)
         # A tool that writes its data beside its agent must not reload that agent.
-        is_source = path.suffix in (".md", ".py", "") and not_noise(change, name)
-        return is_source and any(path.is_relative_to(root / folder) for folder in FOLDERS)
+        return Path(name).suffix in (".md", ".py", "") and not_noise(change, name)
 
     async def watch() -> None:
         if parents:
             options = {"watch_filter": matters, "debounce": 300, "stop_event": stop}
-            async for _ in watchfiles.awatch(*parents, **options):
-                await _reload(agents)
+            async for changes in watchfiles.awatch(*parents, **options):
+                await _take_in(agents, {Path(name).relative_to(root) for _, name in changes})
 
     watcher = asyncio.create_task(watch())
     try:
@@ -48,7 +46,12 @@ async def reloading(agents: AgentsApi, root: Path) -> AsyncIterator[None]:
         await watcher
 
 
-async def _reload(agents: AgentsApi) -> None:
+async def _take_in(agents: AgentsApi, changed: set[Path]) -> None:
+    others = {path for path in changed if not any(map(path.is_relative_to, FOLDERS))}
+    for module in sorted(path for path in others if path.suffix == ".py"):
+        log.warning(f"{module} has changed. Restart the server to use it.")
+    if changed == others:
+        return
     try:
         await agents.reload(skills_volume=False)
         log.info("reloaded", agents=agents.list())

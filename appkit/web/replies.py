@@ -51,17 +51,22 @@ def guard(identity: Identity, production: bool) -> Middleware:
         except Exception as error:
             if request.writer.output_size:  # too late for a status
                 raise
-            return _error_reply(error, production, request.path)
+            return _error_reply(error, production, request)
 
     return middleware
 
 
-def _error_reply(error: Exception, production: bool, path: str) -> web.Response:
+def _error_reply(error: Exception, production: bool, request: web.Request) -> web.Response:
     status = next((_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES), None)
-    body: dict[str, object] = {"error": text_of(error)}
+    text = text_of(error)
     if status is None:
-        status, body = 500, {"error": report(error, "a route raised", production, path=path)}
-    elif isinstance(error, errors.InvalidField):
-        body = {"error": "Invalid request", "details": {error.field: [body["error"]]}}
+        status, text = 500, report(error, "a route raised", production, path=request.path)
+    field = error.field if isinstance(error, errors.InvalidField) else None
+    body: dict[str, object] = {"error": text}
+    if "OpenAI" in request.headers.get("User-Agent", ""):  # its clients show no other shape
+        kind = "invalid_request_error" if status < 500 else "server_error"
+        body = {"error": {"message": text, "type": kind, "param": field, "code": None}}
+    elif field:
+        body = {"error": "Invalid request", "details": {field: [text]}}
     # OpenAI's clients repeat a request after a 5xx, and its tools may have run.
     return json_reply(body, status, _HEADERS.get(status, {"x-should-retry": "false"}))

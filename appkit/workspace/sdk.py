@@ -7,6 +7,7 @@ SDK's import time and 40 MB, and logging in needs none of it. So the package goe
 
 import sys
 import threading
+from importlib import import_module
 from importlib.machinery import PathFinder
 from importlib.util import find_spec, module_from_spec
 from typing import TYPE_CHECKING
@@ -30,16 +31,23 @@ def _register_unexecuted() -> None:
     spec = find_spec(PACKAGE)
     assert spec and spec.loader
     package, loader, lock = module_from_spec(spec), spec.loader, threading.RLock()
-    executed = False
+    started = False
 
     def execute_for(name: str) -> object:
-        nonlocal executed
-        if not name.startswith("__") and not PathFinder.find_spec(name, package.__path__):
-            with lock:
-                if not executed:
-                    executed = True
+        nonlocal started
+        if name.startswith("__"):  # which tools ask of every module
+            raise AttributeError(name)
+        if PathFinder.find_spec(name, package.__path__):
+            return import_module(f"{PACKAGE}.{name}")
+        with lock:
+            if not started:
+                started = True
+                try:
                     loader.exec_module(package)
-        if name not in vars(package):  # for a submodule, this makes `import` load it
+                except BaseException:  # like any failed import, it can be tried again
+                    started = False
+                    raise
+        if name not in vars(package):
             raise AttributeError(f"module {PACKAGE!r} has no attribute {name!r}")
         return vars(package)[name]
 

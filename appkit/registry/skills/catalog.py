@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from appkit.core.caller import Caller
 from appkit.core.errors import DefinitionError, RequestError, ToolError, available
+from appkit.core.threads import in_thread
 from appkit.core.tools import Tool, ToolContext, tool
 from appkit.registry import frontmatter
 from appkit.registry.skills.skill import ENTRY, Skill
@@ -97,9 +98,10 @@ class Catalog:
         if skill.folder.per_user:
             data = await skill.folder.read(ENTRY, caller)
             try:
-                skill = replace(skill, body=frontmatter.parse(data, skill.source).body)
+                document = await in_thread(frontmatter.parse, data, skill.source)
             except DefinitionError as error:
                 raise ToolError(str(error)) from None
+            skill = replace(skill, body=document.body)
         sections = [f"# Skill: {skill.name}", skill.body]
         if files := await skill.folder.files(caller):
             listing = "\n".join(f"- {path}" for path in files)

@@ -26,6 +26,7 @@ routes = web.RouteTableDef()
 
 @routes.post("/invocations")
 @routes.post("/responses")
+@routes.post("/v1/responses")
 @routes.post("/api/agents/invocations")
 @routes.post("/api/agents/responses")
 async def create(request: web.Request) -> web.StreamResponse:
@@ -57,6 +58,7 @@ async def create(request: web.Request) -> web.StreamResponse:
 
 
 @routes.get("/responses/{id}")
+@routes.get("/v1/responses/{id}")
 @routes.get("/api/agents/responses/{id}")
 async def retrieve(request: web.Request) -> web.Response:
     messages, _ = await _through(request, path_id(request))
@@ -68,6 +70,12 @@ async def retrieve(request: web.Request) -> web.Response:
     # A step of the run either calls tools or ends it. Any other message was part of the input.
     steps = [message for message in messages[asked:] if message.tool_calls or message.outcome]
     return json_reply(finished(response, outcome, answer_text(steps)))
+
+
+@routes.post("/chat/completions")
+@routes.post("/v1/chat/completions")
+async def chat_completions(request: web.Request) -> web.Response:
+    raise NotFound("This server speaks the Responses API. Use client.responses.create(...).")
 
 
 async def _respond(request: web.Request, body: ResponsesBody, turn: Turn) -> web.StreamResponse:
