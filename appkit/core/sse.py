@@ -28,12 +28,10 @@ class SseParser:
         self._partial[:] = rest
         if len(chunk) > self._limit and any(len(block) > self._limit for block in blocks):
             raise EventTooLarge
-        events = []
-        for block in blocks:
-            if block[:6] == b"data: " and 10 not in block:  # one line: nearly every event
-                events.append((b"", block[6:]))
-            elif event := _parse(block):
-                events.append(event)
+        # Nearly every event is one `data:` line.
+        events = [(b"", b[6:]) for b in blocks if b[:6] == b"data: " and 10 not in b]
+        if len(events) < len(blocks):
+            events = list(filter(None, map(_parse, blocks)))
         return self._within_limit(events)
 
     def close(self) -> list[Frame]:

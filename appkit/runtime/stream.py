@@ -55,7 +55,8 @@ class Stream:
         self._turn = turn
         self._services = services
         self._owner = owner
-        self._admission: asyncio.Future[Exception | None] = asyncio.Future()
+        self._decided = asyncio.Event()  # whether it is admitted or refused
+        self._refusal: Exception | None = None
         self._state: RunState | None = None
         self._loop_task: asyncio.Task[Reason | None] | None = None
         self._stopped: StopReason | Exception | None = None
@@ -63,8 +64,9 @@ class Stream:
 
     async def admitted(self) -> None:
         """Wait until the run is sure to have events. Raises the reason if it is refused."""
-        if refusal := await asyncio.shield(self._admission):
-            raise refusal
+        await self._decided.wait()
+        if self._refusal:
+            raise self._refusal
 
     def follow(self) -> AsyncIterator[Sequence[Event]]:
         return self.journal.follow()
@@ -100,7 +102,8 @@ class Stream:
             self._loop_task.cancel()
 
     def refuse(self, error: Exception) -> None:
-        self._admission.set_result(error)
+        self._refusal = error
+        self._decided.set()
         self.settled.set()
 
     async def live(self, agent: RegisteredAgent, previous: "Stream | None" = None) -> None:
@@ -110,10 +113,10 @@ class Stream:
         try:
             lease = await self._claim(previous)
             transcript = await open_transcript(self._turn, self.thread_id, lease.store)
-            self._admit()
+            self._decided.set()
             ending = Ended(await self._answer(agent, lease, transcript))
         except Exception as error:
-            if self._admission.done():
+            if self._decided.is_set():
                 ending = Ended(self._outcome(error))
             else:
                 refusal = error
@@ -133,18 +136,14 @@ class Stream:
         """The claim comes before the wait, so that no message on another instance overtakes it."""
         slots = self._services.limits.max_concurrent_streams_per_user
         if previous is None:
-            return await stored(self._services.ledger.claim(self, slots, self._admit))
+            return await stored(self._services.ledger.claim(self, slots, self._decided.set))
         previous.stop("interrupted")
         try:
             lease = await self._claim(None)
-            self._admit()
+            self._decided.set()
             return lease
         finally:
             await previous.settled.wait()
-
-    def _admit(self) -> None:
-        if not self._admission.done():
-            self._admission.set_result(None)
 
     async def _answer(
         self, agent: RegisteredAgent, lease: Lease, transcript: Transcript

@@ -1,6 +1,7 @@
 """Prometheus metrics, read off the events of runs."""
 
 from collections.abc import Callable
+from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
@@ -11,8 +12,8 @@ class Metrics:
     def __init__(self, live_runs: Callable[[], float]) -> None:
         self._registry = registry = CollectorRegistry()
 
-        def counter(name: str, about: str, *labels: str) -> Counter:
-            return Counter(f"appkit_{name}", about, labels, registry=registry)
+        def counter(name: str, about: str, *labels: str) -> Callable[..., Counter]:
+            return cache(Counter(f"appkit_{name}", about, labels, registry=registry).labels)
 
         Gauge("appkit_live_runs", "Runs in progress", registry=registry).set_function(live_runs)
         self._runs = counter("runs", "Ended runs", "agent", "status", "reason")
@@ -29,13 +30,13 @@ class Metrics:
     def count(self, agent: str, event: Event) -> None:
         match event:
             case Ended(outcome):
-                self._runs.labels(agent, outcome.status, outcome.reason or "").inc()
-                self._tokens.labels(agent, "input").inc(outcome.usage.input_tokens)
-                self._tokens.labels(agent, "output").inc(outcome.usage.output_tokens)
+                self._runs(agent, outcome.status, outcome.reason or "").inc()
+                self._tokens(agent, "input").inc(outcome.usage.input_tokens)
+                self._tokens(agent, "output").inc(outcome.usage.output_tokens)
             case ToolReturned():
-                self._tool_calls.labels(agent, "error" if event.is_error else "ok").inc()
+                self._tool_calls(agent, "error" if event.is_error else "ok").inc()
             case ApprovalResolved():
-                self._approvals.labels(event.decision).inc()
+                self._approvals(event.decision).inc()
 
     def render(self) -> bytes:
         return generate_latest(self._registry)

@@ -117,7 +117,7 @@ class ChatReply:
         """The text of all the frames comes as one event."""
         try:
             for _, data in frames:
-                if data.startswith(b"[DONE]"):
+                if data[:6] == b"[DONE]":
                     self.over = True
                     break
                 if data:
