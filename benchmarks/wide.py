@@ -7,7 +7,8 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -198,23 +199,39 @@ async def until_idle(*servers: Server) -> None:
         await asyncio.sleep(1)
 
 
-async def on_postgres(model: Server, tokens: int, *, of_database: bool) -> float:
+@contextmanager
+def on_postgres(model: Server) -> Iterator[tuple[Server, Server]]:
+    """The app, and the same address with the database's processes in place of the app's."""
     with Postgres() as database, project() as root:
         url = database.url(database.new_database())
         with served(model, root, APPKIT_DATABASE_URL=url) as server:
             pid = int((database.folder / "data/postmaster.pid").read_text().split()[0])
-            watched = replace(server, process=psutil.Process(pid)) if of_database else server
-            return await cpu_ms(watched, Script(tokens), turns=1000)
+            yield server, replace(server, process=psutil.Process(pid))
+
+
+async def paced_cpu_ms(server: Server, streams: int) -> float:
+    await drive(server.url, CHAT, SHORT, turns=50, clients=16)
+    before, turns = server.cpu_seconds(), 3 * streams
+    await drive(server.url, CHAT, Script(tokens=150, gap_ms=20), turns=turns, clients=streams)
+    return (server.cpu_seconds() - before) * 1000 / turns
 
 
 @case("On PostgreSQL: the app's CPU per turn, by tokens", 50)
 async def postgres(model: Server, size: int) -> float:
-    return await on_postgres(model, size, of_database=False)
+    with on_postgres(model) as (app, _):
+        return await cpu_ms(app, Script(tokens=size), turns=1000)
 
 
-@case("On PostgreSQL: the database's CPU per turn, by tokens", 50)
-async def database(model: Server, size: int) -> float:
-    return await on_postgres(model, size, of_database=True)
+@case("On PostgreSQL, paced: the app's CPU per turn, by streams at once", 10)
+async def postgres_paced(model: Server, size: int) -> float:
+    with on_postgres(model) as (app, _):
+        return await paced_cpu_ms(app, size)
+
+
+@case("On PostgreSQL, paced: the database's CPU per turn, by streams at once", 10)
+async def database_paced(model: Server, size: int) -> float:
+    with on_postgres(model) as (_, database):
+        return await paced_cpu_ms(database, size)
 
 
 @case("Listing 100 threads: time, by threads that the user has", 10_000)
