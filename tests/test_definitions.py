@@ -179,7 +179,7 @@ async def test_a_neighbour_imported_without_its_dot(load):
 @pytest.mark.parametrize(
     ("written", "read"),
     [
-        ("Posts to #general on issue #12", "Posts to #general on issue #12"),
+        ("Posts to #general on ticket #12", "Posts to #general on ticket #12"),
         ("Helps.  # a comment", "Helps."),
         ("Reviews code.\n  Use when: asked", "Reviews code. Use when: asked"),
         ('"Deep" research: slow', '"Deep" research: slow'),

@@ -27,7 +27,7 @@ _PROSE = re.compile(
     r"(?:\n[ \t]++(?![a-z][\w-]*:\s).*)*)",  # and the lines below, up to a wrongly indented key
     re.MULTILINE,
 )
-_HASH_IN_PROSE = re.compile(r"""[^"'#].* #\S""")  # `issue #12`, which YAML would cut at the #
+_HASH_IN_PROSE = re.compile(r"""[^"'#].* #\S""")  # `ticket #12`, which YAML would cut at the #
 
 
 @dataclass(frozen=True)
