@@ -3,11 +3,12 @@
 import asyncio
 import json
 import re
+import tracemalloc
 
 import pytest
 from aiohttp import web
 
-from appkit import ConfigError, Server, create_agent, get_caller
+from appkit import ConfigError, Message, Server, Thread, create_agent, get_caller
 from appkit.client import ApiError, Client
 from appkit.testing import ScriptedModel
 
@@ -157,6 +158,23 @@ async def test_broken_http_is_refused_and_not_quoted_in_the_log(start, caplog, h
     assert (await reader.read()).split()[1] == b"400"
     assert caplog.text == ""
     writer.close()
+
+
+@pytest.mark.parametrize("view", ["summary", "full"])
+async def test_a_listing_never_holds_all_its_threads_in_memory(start, http, view):
+    client = await start()
+    store = client.app.agents.supervisor.services.ledger.store
+    for n in range(60):
+        await store.create(Thread(str(n), "local", "", "", "", [Message("user", "x" * 1_000_000)]))
+
+    tracemalloc.start()
+    reply = await http.get(f"{client.url}/api/agents/threads?view={view}")
+    received = sum([len(chunk) async for chunk in reply.content.iter_any()])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+
+    assert (received > 60_000_000) == (view == "full")
+    assert peak < 20_000_000
 
 
 @pytest.mark.parametrize("query", ["limit=0", "limit=x", "limit=1001", "view=all", "cursor=é"])
