@@ -6,13 +6,15 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from appkit.core.errors import ConfigError
-from appkit.core.plugin import SERVING, running
+from appkit.core.plugin import SERVING, phase_of, running
 from appkit.core.settings import Settings
 from appkit.runtime.api import AgentsApi
 from appkit.tracing.logs import configure_logs
+
+P = TypeVar("P")
 
 _current: ContextVar["App"] = ContextVar("app")
 
@@ -34,7 +36,7 @@ class App:
         names = Counter(getattr(plugin, "name", id(plugin)) for plugin in plugins)
         if twice := [name for name, count in names.items() if count > 1]:
             raise ConfigError(f"two plugins are named '{twice[0]}'")
-        self.plugins = sorted(plugins, key=_phase)
+        self.plugins = sorted(plugins, key=phase_of)
         self.overrides: dict[str, Any] = {"root": Path(root).resolve()} if root else {}
         self.agents_api: AgentsApi | None = None  # set by the Agents plugin
         self._on_ready = on_ready
@@ -53,11 +55,11 @@ class App:
         configure_logs(self.settings.production)
         _current.set(self)  # for this task, and for every route and tool that descends from it
         async with AsyncExitStack() as stack:
-            for plugin in (p for p in self.plugins if _phase(p) < SERVING):
+            for plugin in (p for p in self.plugins if phase_of(p) < SERVING):
                 await stack.enter_async_context(running(plugin, self))
             if self._on_ready and inspect.isawaitable(ready := self._on_ready(self)):
                 await ready
-            for plugin in (p for p in self.plugins if _phase(p) >= SERVING):
+            for plugin in (p for p in self.plugins if phase_of(p) >= SERVING):
                 await stack.enter_async_context(running(plugin, self))
             self._running = stack.pop_all()
         return self
@@ -71,6 +73,13 @@ class App:
 create_app = App
 
 
+def plugin_of(app: App, kind: type[P]) -> P:
+    for plugin in app.plugins:
+        if isinstance(plugin, kind):
+            return plugin
+    raise ConfigError(f"The app has no {kind.__name__}() among its plugins.")
+
+
 def current_app() -> App:
     try:
         return _current.get()
@@ -78,7 +87,3 @@ def current_app() -> App:
         raise ConfigError(
             "No app is running here. Use appkit.agents in on_ready, a tool or a route."
         ) from None
-
-
-def _phase(plugin: object) -> int:
-    return getattr(plugin, "phase", 0)

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import click
 
-from appkit.app import App
+from appkit.app import App, plugin_of
 from appkit.cli.common import describe, model_option, no_agents, root_option, run
 from appkit.core.errors import ConfigError
-from appkit.core.plugin import running
+from appkit.core.plugin import phase_of, running
 from appkit.core.settings import Settings
 from appkit.plugins.agents import Agents
 from appkit.plugins.project import load_app
@@ -28,11 +28,9 @@ def check(root: Path, model: str | None) -> None:
 
 
 async def _check(app: App) -> None:
-    agents = next((plugin for plugin in app.plugins if isinstance(plugin, Agents)), None)
-    if agents is None:
-        raise ConfigError("The app has no Agents() among its plugins.")
+    agents = plugin_of(app, Agents)
     async with AsyncExitStack() as stack:
-        for plugin in (p for p in app.plugins if not getattr(p, "phase", 0)):
+        for plugin in (p for p in app.plugins if not phase_of(p)):
             await stack.enter_async_context(running(plugin, app))
         loader = agents.loader(app)
         await loader.skills.fetch_volume()

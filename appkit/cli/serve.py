@@ -11,9 +11,9 @@ from pathlib import Path
 import click
 import structlog
 
-from appkit.app import App
+from appkit.app import App, plugin_of
 from appkit.cli.common import describe, model_option, no_agents, root_option, run
-from appkit.core.errors import ConfigError, ModelError
+from appkit.core.errors import ModelError
 from appkit.core.settings import Settings
 from appkit.models.transport import HttpAdapter
 from appkit.plugins.project import load_app
@@ -46,9 +46,7 @@ def serve(root: Path, reload: bool | None, **flags: object) -> None:
 
 
 async def _serve(app: App) -> None:
-    server = next((plugin for plugin in app.plugins if isinstance(plugin, Server)), None)
-    if server is None:
-        raise ConfigError("The app has no Server() among its plugins.")
+    server = plugin_of(app, Server)
     async with app:
         stopping = _on_signal()
         _announce(app, server)

@@ -71,6 +71,11 @@ class AgentDefinition:
         if not isinstance(self.agents, Mapping):
             check_type("agents (a dict of agents, or a list of ids)", self.agents, list[str])
 
+    @property
+    def sub_agents(self) -> "Mapping[str, AgentDefinition | str]":
+        """`agents` by key, in whichever form it was given."""
+        return self.agents if isinstance(self.agents, Mapping) else {i: i for i in self.agents}
+
 
 create_agent = AgentDefinition
 

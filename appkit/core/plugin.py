@@ -70,6 +70,11 @@ def _unwrapped(member: object) -> object:
     return member.__func__ if isinstance(member, classmethod | staticmethod) else member
 
 
+def phase_of(plugin: object) -> int:
+    """A third party's plugin need not name one."""
+    return getattr(plugin, "phase", Plugin.phase)
+
+
 @asynccontextmanager
 async def running(plugin: Any, app: Any) -> AsyncIterator[None]:
     """A plugin's life. A third party's needs only a name, and may lack either step."""

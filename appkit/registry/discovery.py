@@ -102,12 +102,7 @@ def _load(root: Path, folder: Path, ambient: Mapping[str, AnyTool]) -> Found | N
 
 def _exported(module: ModuleType, source: PurePath) -> AgentDefinition | None:
     agents = {name: a for name, a in vars(module).items() if isinstance(a, AgentDefinition)}
-    children = [
-        child
-        for a in agents.values()
-        if isinstance(a.agents, Mapping)
-        for child in a.agents.values()
-    ]
+    children = [child for a in agents.values() for child in a.sub_agents.values()]
     tops = {agent: name for name, agent in agents.items() if agent not in children}
     named = agents.get("agent")
     # Unless it is a neighbour's `agent`, imported to be a sub-agent.

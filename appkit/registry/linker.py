@@ -77,11 +77,8 @@ class Linker:
     async def _children(
         self, parent: AgentDefinition, lineage: Lineage
     ) -> dict[str, RegisteredAgent]:
-        wanted = (
-            parent.agents if isinstance(parent.agents, Mapping) else {i: i for i in parent.agents}
-        )
         children = {}
-        for key, child in wanted.items():
+        for key, child in parent.sub_agents.items():
             if isinstance(child, str) and child in self._project.broken:  # already a fault
                 continue
             with self._blame(parent, "agents", value=key):

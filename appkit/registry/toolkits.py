@@ -8,7 +8,7 @@ import structlog
 from appkit.core.definition import AnyTool
 from appkit.core.errors import ConfigError, available
 from appkit.core.hosted import HostedTool, McpServer
-from appkit.core.plugin import Plugin
+from appkit.core.plugin import Plugin, phase_of
 from appkit.core.signature import receiver_of
 from appkit.core.tools import Tool
 from appkit.mcp.managed import server_for_record
@@ -20,7 +20,7 @@ class Plugins:
     """The argument of `tools=lambda plugins:`. A plugin is an attribute of it, or an item."""
 
     def __init__(self, plugins: Iterable[Any]) -> None:
-        self._plugins = {p.name: p for p in plugins if not getattr(p, "phase", 0)}
+        self._plugins = {p.name: p for p in plugins if not phase_of(p)}
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._plugins:

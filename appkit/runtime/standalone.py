@@ -17,7 +17,7 @@ from appkit.core.caller import Caller
 from appkit.core.definition import AgentDefinition
 from appkit.core.errors import AppKitError, ConfigError
 from appkit.core.messages import Message, Reason, Status, ToolCall, Usage
-from appkit.core.plugin import running
+from appkit.core.plugin import phase_of, running
 from appkit.core.policy import ApprovalPolicy, Limits, McpPolicy
 from appkit.core.settings import Settings
 from appkit.core.shared import Shared
@@ -157,7 +157,7 @@ async def _prepared(
     plugins = options.get("plugins", ())
     async with AsyncExitStack() as stack:
         for plugin in plugins:
-            if getattr(plugin, "phase", 0):
+            if phase_of(plugin):
                 raise ConfigError(
                     f"The plugin '{plugin.name}' needs an app. Use create_app instead."
                 )
@@ -183,7 +183,7 @@ async def _prepared(
 
 
 def _wants_skills(definition: AgentDefinition) -> bool:
-    children = definition.agents.values() if isinstance(definition.agents, Mapping) else ()
+    children = definition.sub_agents.values()
     inline = (child for child in children if isinstance(child, AgentDefinition))
     return bool(definition.skills) or any(map(_wants_skills, inline))
 

@@ -58,10 +58,13 @@ class Supervisor:
         await asyncio.wait([self._actor, *self._children], timeout=SETTLE_SECONDS)
         await self.registry.release()
 
-    def submit(self, turn: Turn) -> Stream:
-        """Ask for a run. Await its `admitted()` to learn whether it starts."""
+    def refuse_if_draining(self) -> None:
         if self.draining:
             raise Unavailable("The server is shutting down.")
+
+    def submit(self, turn: Turn) -> Stream:
+        """Ask for a run. Await its `admitted()` to learn whether it starts."""
+        self.refuse_if_draining()
         if self._mailbox.full():
             raise Unavailable("The server is overloaded.")
         stream = Stream(turn, self.services, self)
@@ -142,8 +145,7 @@ class Supervisor:
         agent = self.registry.find(stream.agent_id)
         slots = self._slots.get(stream.user_id, {})
         previous = slots.get(stream.thread_id)
-        if self.draining:
-            raise Unavailable("The server is shutting down.")
+        self.refuse_if_draining()
         if previous and not stream.interrupts:
             raise ThreadMoved
         if previous and previous.queued_behind >= MAX_QUEUED_ON_THREAD:

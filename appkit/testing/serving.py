@@ -6,10 +6,9 @@ from pathlib import Path
 from shutil import rmtree
 from tempfile import mkdtemp
 
-from appkit.app import App
+from appkit.app import App, plugin_of
 from appkit.client import Client
 from appkit.core.definition import AgentDefinition
-from appkit.core.errors import ConfigError
 from appkit.core.model import Adapter
 from appkit.core.threads import in_thread
 from appkit.plugins.agents import Agents
@@ -53,8 +52,7 @@ def _app_of(what: str | Path | App | AgentDefinition, scratch: Path) -> App:
     if isinstance(what, AgentDefinition):
         return App([Server(), Agents(agents={"agent": what})], root=scratch)
     app = what if isinstance(what, App) else _project(Path(what))
-    if not any(isinstance(plugin, Server) for plugin in app.plugins):
-        raise ConfigError("The app has no Server() among its plugins.")
+    plugin_of(app, Server)  # raises if there is nothing to listen with
     return app
 
 

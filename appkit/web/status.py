@@ -33,8 +33,7 @@ async def health(request: web.Request) -> web.Response:
 @routes.get("/ready")
 async def ready(request: web.Request) -> web.Response:
     supervisor = supervisor_of(request)
-    if supervisor.draining:
-        raise Unavailable("The server is shutting down.")
+    supervisor.refuse_if_draining()
     try:
         await asyncio.wait_for(stored(supervisor.services.ledger.check()), READY_SECONDS)
     except (AppKitError, TimeoutError):
