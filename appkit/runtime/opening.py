@@ -29,40 +29,10 @@ async def open_log(
     limits: Limits,
     wait_for_thread: Callable[[], Awaitable[None]],
 ) -> Log:
-    """Store the turn's files and messages, and return the new run's log.
-
-    The files go first, because the messages refer to them. If the run is refused, they are deleted.
-    """
+    """Claim the thread, store the turn's files and messages, and return the new run's log."""
     user_id, room = turn.caller.user_id, limits.max_stored_bytes_per_user
-    new = [file for file in turn.files.values() if not file.is_stored] if turn.keep else ()
-    try:
-        for file in new:
-            assert ledger
-            await ledger.files.put(user_id, file.ref, file.chunks(), room)
-        return await _open_log(turn, opened, lease, ledger, limits, wait_for_thread)
-    except Exception:
-        for file in new:
-            assert ledger
-            with suppress(AppKitError):  # a file that is left behind expires
-                await ledger.files.discard(user_id, file.id)
-        raise
-
-
-async def _open_log(
-    turn: Turn,
-    opened: notes.Opened,
-    lease: Lease | None,
-    ledger: Ledger | None,
-    limits: Limits,
-    wait_for_thread: Callable[[], Awaitable[None]],
-) -> Log:
-    """Claim the thread and append the turn's messages.
-
-    That takes one commit, unless the thread is busy or the store is the user's own.
-    """
     asked = [*turn.earlier, *turn.messages[:-1], replace(turn.messages[-1], note=opened)]
-    room = limits.max_stored_bytes_per_user if turn.keep else None
-    terms = Claim(turn.key, room, asked)
+    terms = Claim(turn.key, room if turn.keep else None, asked)
     if not turn.keep:
         earlier = _checked(turn, turn.thread or await _read(turn, ledger)) if turn.thread_id else []
         if lease:
@@ -70,24 +40,46 @@ async def _open_log(
         return Log(opened, [*earlier, *asked])
 
     assert lease and ledger
-    if turn.thread_id is None:
-        await _create(turn, lease, ledger, terms)
-        return Log(opened, asked)
+    new_files = [file for file in turn.files.values() if not file.is_stored]
+    try:
+        for file in new_files:  # they go first, because the messages refer to them
+            await ledger.files.put(user_id, file.ref, file.chunks(), room)
+        if turn.thread_id is None:
+            await _create(turn, lease, ledger, terms)
+            return Log(opened, asked)
+        return Log(opened, await _append(turn, lease, ledger, terms, wait_for_thread))
+    except Exception:
+        for file in new_files:
+            with suppress(AppKitError):  # a file that is left behind expires
+                await ledger.files.discard(user_id, file.id)
+        raise
 
+
+async def _append(
+    turn: Turn,
+    lease: Lease,
+    ledger: Ledger,
+    terms: Claim,
+    wait_for_thread: Callable[[], Awaitable[None]],
+) -> list[Message]:
+    """Add the turn's messages to its thread, and return all of the thread's messages.
+
+    That takes one commit, unless the thread is busy or the store is the user's own.
+    """
     if lease.own:
         thread = turn.thread or await _read(turn, ledger)
         if _is_at_rest(_checked(turn, thread)):
             with suppress(ThreadMoved):
                 await lease.claim_and_append(terms, thread)
-                return Log(opened, [*thread.messages, *asked])
+                return [*thread.messages, *terms.messages]
     # The slow way: queue on the thread, wait for it, and only then append.
     await lease.claim(terms, alone=turn.after is not None)
     await wait_for_thread()
     thread = await _read(turn, ledger)
-    added = [*_closing(thread, opened.agent), *asked]
+    added = [*_closing(thread, lease.entry.agent), *terms.messages]
     earlier = _checked(turn, thread)
     await lease.commit(added, ())
-    return Log(opened, [*earlier, *added])
+    return [*earlier, *added]
 
 
 async def _create(turn: Turn, lease: Lease, ledger: Ledger, terms: Claim) -> None:
