@@ -38,8 +38,15 @@ class ChatBody(_Body):
     skill: Id = ""
     mlflow_run_id: MlflowRunId = ""
     inputs: dict[str, Any] = {}
+    # Likely slips. If they were ignored, the turn would go on without its thread or its files.
+    snake_thread_id: Any = msgspec.field(default=None, name="thread_id")
+    files: Any = None
 
     def __post_init__(self) -> None:
+        if self.snake_thread_id and not self.thread_id:
+            raise InvalidField("thread_id", "write it as threadId")
+        if self.files and not self.attachments:
+            raise InvalidField("files", "upload each file, and list the ids as attachments")
         if self.message.strip() or not self.attachments:
             check_text("message", self.message)
         else:
@@ -53,7 +60,9 @@ class CancelBody(_Body):
         _require("streamId", self.stream_id)
 
 
-class ApproveBody(_Body):
+class ApproveBody(_Body, forbid_unknown_fields=True):
+    """If a misspelt `args` were ignored, the call would run without the approver's changes."""
+
     decision: Literal["approve", "deny"]
     stream_id: Id = ""
     approval_id: Id = ""

@@ -31,6 +31,7 @@ MAX_SEMICOLONS = 50  # in a part's Content-Disposition, which is parsed in quadr
 READ_BYTES = 64 << 10
 UPLOAD_SECONDS = 900
 NO_FILE = "Send the file as multipart/form-data, in the field `file`."
+NOT_A_FILE = "The field `file` has no filename, so it is text. With curl, write -F file=@NAME."
 
 _UNENCODED = "binary", "8bit", "7bit"
 # Types that a browser never runs, even if a page loads one as a script or makes a URL of it.
@@ -110,7 +111,9 @@ async def _next_file(form: MultipartReader) -> tuple[BodyPartReader, str] | None
     try:
         while isinstance(part := await form.next(), BodyPartReader):
             if (disposition := _disposition(part)).get("name") == "file":
-                return part, disposition.get("filename", "")
+                if "filename" not in disposition:
+                    raise InvalidField("file", NOT_A_FILE)
+                return part, disposition["filename"]
             while not part.at_eof():
                 if (skipped := skipped + len(await part.read_chunk()) + 1000) > MAX_FORM_BYTES:
                     raise InvalidField("file", f"The form's other fields are too large. {NO_FILE}")

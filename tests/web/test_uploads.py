@@ -375,6 +375,7 @@ async def test_a_bad_form_is_refused(start, http):
     for status, why, options in [
         (415, "as multipart/form-data", {"data": CSV[1]}),
         (400, "in the field `file`", {"data": form(*CSV, field="upload")}),
+        (400, "write -F file=@NAME", {"data": cut.replace(b'; filename="a.txt"', b""), **as_x}),
         (400, "each file in a request of its own", {"data": two}),
         (400, "ends early", {"data": cut, **as_x}),
         (400, "no transfer encoding", {"data": encoded + b"\r\n--x--\r\n", **as_x}),
