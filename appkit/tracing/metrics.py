@@ -2,8 +2,9 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from itertools import accumulate
+from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
 from appkit.core.events import ApprovalResolved, Ended, Event, ToolReturned
@@ -53,14 +54,23 @@ class Metrics:
         elif isinstance(event, ApprovalResolved):
             self._counts["approvals", event.decision] += 1
 
-    def collect(self) -> Iterator["Metric"]:
+    def render(self, hidden: Container[str] = ()) -> bytes:
+        """The `hidden` agents are counted together with no name, so that totals stay right."""
+        from prometheus_client import generate_latest
+
+        return generate_latest(SimpleNamespace(collect=lambda: self._families(hidden)))
+
+    def _families(self, hidden: Container[str]) -> Iterator["Metric"]:
         from prometheus_client import core
 
         for name, (about, *labels) in _COUNTERS.items():
             family = core.CounterMetricFamily(f"appkit_{name}", about, labels=labels)
-            for (counted, *values), count in self._counts.items():
+            shown: Counter[tuple[str, ...]] = Counter()
+            for (counted, first, *rest), count in self._counts.items():
                 if counted == name:
-                    family.add_metric(values, count)
+                    shown["" if labels[0] == "agent" and first in hidden else first, *rest] += count
+            for values, count in shown.items():
+                family.add_metric(values, count)
             yield family
         yield core.GaugeMetricFamily("appkit_live_runs", "Runs at work", self._live_runs())
         waits = self.time_to_first_token
@@ -71,8 +81,3 @@ class Metrics:
             list(zip(bounds, accumulate(waits.counts), strict=True)),
             waits.sum,
         )
-
-    def render(self) -> bytes:
-        from prometheus_client import generate_latest
-
-        return generate_latest(self)

@@ -74,7 +74,10 @@ async def tools(request: web.Request) -> web.Response:
 @routes.get("/api/agents/metrics")
 async def metrics(request: web.Request) -> web.Response:
     await in_thread(import_module, "prometheus_client")
-    body = supervisor_of(request).metrics.render()
+    caller, supervisor, hidden = get_caller(request), supervisor_of(request), set[str]()
+    if not await _is_admin(request, caller):
+        hidden = {*supervisor.registry.agents} - {*await agents_of(request, caller)}
+    body = supervisor.metrics.render(hidden)
     return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE})
 
 
@@ -95,7 +98,9 @@ async def client_config(request: web.Request, caller: Caller | None) -> dict[str
     plugin = {**_listing(request, agents), "skills": skills}
     if caller:
         plugin["details"] = {name: _details(agent.definition) for name, agent in agents.items()}
-        plugin |= {"user": await _user(request, caller), "memories": has_memories(request)}
+        user = {"id": caller.user_id, "email": caller.email}
+        plugin["user"] = {**user, "admin": await _is_admin(request, caller)}
+        plugin["memories"] = has_memories(request)
     return {**config, "endpoints": {"agents": _ENDPOINTS}, "plugins": {"agents": plugin}}
 
 
@@ -103,12 +108,12 @@ def _details(agent: AgentDefinition) -> dict[str, Any]:
     return {"description": agent.description, "ephemeral": agent.ephemeral}
 
 
-async def _user(request: web.Request, caller: Caller) -> dict[str, Any]:
-    services, is_admin = supervisor_of(request).services, False
+async def _is_admin(request: web.Request, caller: Caller) -> bool:
+    services = supervisor_of(request).services
     if services.people and services.admins:
         with suppress(Forbidden):  # their groups cannot be read
-            is_admin = await services.people.is_among(caller, services.admins)
-    return {"id": caller.user_id, "email": caller.email, "admin": is_admin}
+            return await services.people.is_among(caller, services.admins)
+    return False
 
 
 def _listing(request: web.Request, agents: Collection[str]) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """`allow`, with groups from the stand-in workspace."""
 
+import re
+
 import pytest
 from aiohttp import web
 
@@ -181,3 +183,20 @@ async def test_an_unclear_allow_does_not_leave_the_agent_open(serve, tmp_path, l
 
     with pytest.raises(ConfigError, match="allow"):
         await serve(model=ScriptedModel())
+
+
+@pytest.mark.parametrize(
+    ("user", "counted"),
+    [("ann", {"hr": "1.0", "": "1.0"}), ("bob", {"": "2.0"}), ("root", {"hr": "1.0", "it": "1.0"})],
+)
+async def test_metrics_name_only_the_agents_that_the_reader_may_use(serve, http, user, counted):
+    agents = {"hr": agent("Hi", allow=["ann"]), "it": agent("Hi", allow=["cy"])}
+    client = await serve(agents, admins=["root"])
+    await client.as_user("ann").ask("Hi", agent="hr")
+    await client.as_user("cy").ask("Hi", agent="it")
+
+    reply = await http.get(f"{client.app.url}/metrics", headers={"X-Forwarded-User": user})
+
+    text = await reply.text()
+    assert dict(re.findall(r'appkit_runs_total\{agent="(\w*)".*\} (.*)', text)) == counted
+    assert {*re.findall(r'agent="(\w*)"', text)} == {*counted}
