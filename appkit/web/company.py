@@ -3,7 +3,7 @@
 from aiohttp import web
 
 from appkit.core.messages import thread_of
-from appkit.errors import Forbidden, InvalidField
+from appkit.errors import Forbidden, InvalidField, NotFound
 from appkit.runtime.failures import store_call
 from appkit.runtime.hooking import screened
 from appkit.runtime.housekeeping import erase_user
@@ -69,7 +69,12 @@ async def audit(request: web.Request) -> web.Response:
 @routes.delete("/api/agents/users/{id}")
 async def erase(request: web.Request) -> web.Response:
     await _require_admin(request)
-    threads = await erase_user(runs_of(request), path_id(request))
+    user_id, books = path_id(request), supervisor_of(request).ledger.books
+    threads = await erase_user(runs_of(request), user_id)
+    # Usage outlasts an erasure, so only a mistaken id, such as an e-mail address, has none.
+    spent = await store_call(books.usage(user_id, MAX_USAGE_DAYS, 1))
+    if not (threads or spent):
+        raise NotFound(f"No threads or runs have the user id '{user_id}'. GET usage lists the ids.")
     return json_reply({"deleted": True, "threads": threads})
 
 

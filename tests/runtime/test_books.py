@@ -178,6 +178,16 @@ async def test_a_bad_query_names_its_field(company, path, field, value):
         await (await company()).as_user("root").request("GET", path, params={field: value})
 
 
+async def test_erasing_by_a_mistaken_id_does_not_look_like_success(company):
+    ann = await company("Hi")
+    root = ann.as_user("root")
+    await ann.ask("Hi")
+
+    with pytest.raises(ApiError, match=r"HTTP 404: No threads or runs have the user id 'ann@"):
+        await root.request("DELETE", "users/ann@example.com")
+    assert [(await root.request("DELETE", "users/ann"))["threads"] for _ in range(2)] == [1, 0]
+
+
 async def test_an_admin_erases_one_user(company, database):
     ann = await company("Secret", BIG, "Hi", SMALL, "Ok")
     answered, waiting = await ann.ask("Secret"), await asking(ann)
