@@ -11,6 +11,7 @@ from markdown_it.rules_inline import StateInline
 
 MAX_FORMULA_CHARS = 4000
 MAX_URL_CHARS = 2000
+MAX_PATH_CHARS = 260
 # How a term of a sum starts: with a number, or with a letter that stands alone.
 TERM = r"[(\[]?-?(?:[$€£.]?\d|[^\W\d](?:$| ?[-+*/=^<>$|\\)]))"
 
@@ -27,6 +28,9 @@ _OPERAND = (
 )
 _PRODUCT = re.compile(rf"(?<=[{_OPERAND})\]%])\*+(?:[{_OPERAND}(]|[-.$]\d)|(?<=\d )\*\d")
 _WILDCARD = re.compile(r"(?<=[^\w\s*])\*[^\w\s*]|(?<=/)\*|\*+/")
+
+# A Windows path, or a word with a backslash that escapes nothing, as in `src\app\*.py` or `\d\.`.
+_UNESCAPED = re.compile(r"\b[A-Za-z]:\\(?!\\)|(?<!\\)(?:\\\\)*\\[^\W_]")
 
 _FORMULA = re.compile(
     r"""\$\$ (?P<dollars>(?:\\.|[^\\`$])+) \$\$
@@ -59,6 +63,7 @@ def build_parser() -> MarkdownIt:
     blocks.at("blockquote", _quote, anywhere)
     inlines.before("text", "budget", _check_budget)
     inlines.before("escape", "formula", _formula)
+    inlines.before("escape", "path", _path)
     inlines.before("emphasis", "operator", _operator)
     inlines.before("autolink", "break", _break)
     inlines.after("text", "url", _bare_url)
@@ -136,6 +141,18 @@ def _is_maths(tex: str) -> bool:
     if tex != tex.strip():
         return tex[0] == tex[-1] == " " and bool(_TEX.search(tex))
     return bool(_TEX.search(tex)) or not _PRICE.match(tex)
+
+
+def _path(state: StateInline, silent: bool) -> bool:
+    """Keeps each backslash of a word whose writer was plainly not escaping anything."""
+    src, at = state.src, state.pos
+    if src[at] != "\\":
+        return False
+    before = re.split(r"\s", src[max(at - MAX_PATH_CHARS, 0) : at])[-1]
+    after = src[at : min(at + MAX_PATH_CHARS, state.posMax)].split(maxsplit=1)[0]
+    if not _UNESCAPED.search(before + after):
+        return False
+    return _keep(state, "\\" if after.startswith("\\**") else after[:2], silent)
 
 
 def _operator(state: StateInline, silent: bool) -> bool:

@@ -113,12 +113,19 @@ def test_markup_never_takes_a_digit_or_an_operator_from_a_sum(text):
         "x + 1\n=",
         "> 5 is large\n>= 2 too",
         r"\(unclosed",
+        r"Delete C:\temp\*.csv, D:\*.bak, src\app\_old\.env and \\server\share\*",
+        r"Match \d+\.\d+ or \w\*\?",
         "report.py and www.example.com",
     ],
 )
 def test_what_is_not_markup_stays_as_it_was_written(text):
     assert shown(text) == text
     assert not found(text, "math") + found(text, "a")
+
+
+def test_a_backslash_that_is_meant_as_an_escape_is_one():
+    assert shown(r"2 \* 3, \*a\*, my\_name, C:\\temp\\a") == r"2 * 3, *a*, my_name, C:\temp\a"
+    assert shown(r"**C:\temp\** is full") == "C:\\temp\\ is full"
 
 
 @pytest.mark.parametrize(
