@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from appkit.core.arguments.signature import takes
 from appkit.core.principals import principals
 from appkit.errors import ConfigError
 
@@ -19,8 +20,11 @@ class Approval:
     timeout_ms: int | None = None  # by default the app's, or a week with `by`
 
     def __post_init__(self) -> None:
-        if self.when is not None and not callable(self.when):
-            raise ConfigError("Approval.when must be a function of the call's arguments")
+        if self.when is not None and not takes(self.when, ["args"]):
+            raise ConfigError(
+                "Approval.when must be a function of the call's arguments, which it gets as one "
+                'dict: lambda args: args["euros"] > 100'
+            )
         if inspect.iscoroutinefunction(self.when):
             raise ConfigError("Approval.when must be a plain function, not an `async def`")
         if self.by is not None:

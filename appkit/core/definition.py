@@ -81,6 +81,8 @@ class AgentDefinition(Generic[T]):
         check_model("model", self.model)
         check_base_prompt(self.base_system_prompt)
         check_hooks(self.hooks)
+        if isinstance(self.tools, Tool):  # it is callable, so it would be run to list the tools
+            raise ConfigError(f"tools takes a list: write tools=[{self.tools.name}].")
         if self.allow is not None:
             object.__setattr__(self, "allow", principals("allow", self.allow))
         if unknown := self.generation_params.keys() - GenerationParams.__optional_keys__:
@@ -127,6 +129,8 @@ def check_model(name: str, model: object) -> None:
     if not models_in(model):
         raise ConfigError(f"{name} is an empty list. Name a model, or leave it out.")
     for one in () if model is None else models_in(model):
+        if isinstance(one, type):
+            raise ConfigError(f"{name} must be an adapter, not its class: {one.__name__}(...)")
         if not (isinstance(one, str | Adapter) or isawaitable(one)):
             raise ConfigError(f"{name} must be a name or an adapter, not {type(one).__name__}")
 

@@ -103,7 +103,7 @@ def _given(schema: Schema) -> tuple[Schema, Parse]:
 def _compiled(hint: Any) -> tuple[Schema, Parse]:
     """Compile a type as the one parameter of a tool, so that it follows the same rules."""
     if not (isinstance(hint, type) or type(hint).__module__.startswith(("typing", "types"))):
-        raise ConfigError(f"must be a type or a JSON schema, not a {type(hint).__name__}")
+        raise ConfigError(f"must be a type or a JSON schema, not {hint!r:.60}")
     parameter = inspect.Parameter("value", inspect.Parameter.KEYWORD_ONLY, annotation=hint)
     whole, parse_whole = from_parameters([parameter], {})
     named: dict[str, Schema] = {}

@@ -83,6 +83,7 @@ class Tool:
     takes_result_ids: bool = False  # so the models of its run are shown them
     # Fetches the whole of a table that the tool has cut, for the user who downloads it.
     export: Callable[[Recipe, Caller], Batches] | None = None
+    is_personal: bool = False  # so the audit, which is never deleted, leaves out what it is given
     is_callers: bool = False  # the run hands its calls back, for the caller to run
     # Adds to the prompt of any agent that has this tool. It is called once a run.
     briefing: Callable[[RunContext], Awaitable[str]] | None = None

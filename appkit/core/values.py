@@ -5,6 +5,7 @@ how much of a large or endless value is ever looked at. No library of data frame
 """
 
 import dataclasses
+import inspect
 import math
 import re
 import sys
@@ -54,6 +55,9 @@ def simpler(value: Any) -> Any:
         return value.value
     if kind is msgspec.Raw:
         return msgspec.json.decode(value)
+    if inspect.iscoroutine(value):
+        value.close()
+        raise TypeError(f"The result holds a call to {value.__qualname__}() that has no `await`.")
     if (numpy := sys.modules.get("numpy")) and isinstance(value, numpy.ndarray | numpy.generic):
         return _from_numpy(value, numpy)
     if (pandas := sys.modules.get("pandas")) and (value is pandas.NA or value is pandas.NaT):

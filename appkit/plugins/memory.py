@@ -39,7 +39,8 @@ class Memory(Plugin):
     name = "memory"
 
     def get_agent_tools(self) -> list[Tool]:
-        return [replace(each, briefing=_briefing) for each in super().get_agent_tools()]
+        tools = super().get_agent_tools()
+        return [replace(each, briefing=_briefing, is_personal=True) for each in tools]
 
     @tool(effect="write", idempotent=True, requires_user_context=False)
     async def remember(

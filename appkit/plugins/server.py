@@ -34,6 +34,9 @@ class Server(Plugin):
     name = "server"
     phase = SERVING
 
+    def __post_init__(self) -> None:
+        self.allowed_origins = cors.checked_origins(self.allowed_origins)
+
     async def setup(self, app: App) -> None:
         settings = app.settings
         host = settings.host or self.host or ("0.0.0.0" if settings.app_name else "127.0.0.1")
@@ -50,7 +53,7 @@ class Server(Plugin):
             )
         routes = [*self.routes, *await client_routes(settings.root, self.static_path)]
         application = web_application(settings, self.identity, self._runs, routes)
-        cors.allow(application, cors.checked_origins(self.allowed_origins))
+        cors.allow(application, frozenset(self.allowed_origins))
         self._runner = web.AppRunner(
             application,
             access_log=None,

@@ -1,7 +1,7 @@
 """Turns an `agent.md` into an agent definition."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from functools import partial
 from typing import Annotated, Any, Literal
@@ -16,6 +16,7 @@ from appkit.core.definition import (
     Positive,
     check_type,
 )
+from appkit.core.principals import principals
 from appkit.errors import ConfigError, DefinitionError, Fault, available, did_you_mean
 from appkit.registry.frontmatter import Document
 from appkit.registry.toolkits import Plugins
@@ -39,11 +40,15 @@ KEYS: dict[str, tuple[str, Any]] = {
     "baseSystemPrompt": ("base_system_prompt", str | Literal[False]),
     "output": ("output", dict[str, Any]),
     "ephemeral": ("ephemeral", bool),
-    "allow": ("allow", list[Annotated[str, msgspec.Meta(pattern=r"(?i)^(?!\s*(group:)?\s*$)")]]),
+    "allow": ("allow", list[Any]),
 }
 _LISTS = ("tools", "skills", "agents")
-# Settings below a title, or with no opening line.
-_STRAY_HEADER = re.compile(rf"(?:\A|^---\n)(?:{'|'.join(KEYS)}):", re.MULTILINE)
+# If one of these were ignored, the agent would be open to everyone, or store what it must not.
+_GUARDS = ("allow", "ephemeral")
+# Settings below a title, with no opening line, or between dashes that an editor has joined.
+_STRAY_HEADER = re.compile(
+    rf"(?:\A|^[-\u2013\u2014]+ *\n)(?=(?:{'|'.join(KEYS)}):)(?:.+\n?)+", re.MULTILINE
+)
 
 
 class _ToolkitOptions(msgspec.Struct, forbid_unknown_fields=True):
@@ -54,16 +59,8 @@ class _ToolkitOptions(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def definition_of(document: Document, ambient: Mapping[str, AnyTool]) -> AgentDefinition:
-    _warn_of_unknown(document, document.fields, KEYS)
-    if not document.head and _STRAY_HEADER.search(document.body):
-        problem = "settings are read as instructions. Put them between --- lines at the very top."
-        log.warning(str(document.fault(problem)))
     options: dict[str, Any] = {}
-    faults = [  # a misspelt `allow` would open the agent to everyone
-        document.fault(f"unknown key '{key}'. Did you mean 'allow'?", key)
-        for key in document.fields
-        if key != "allow" and get_close_matches(key.lower(), ["allow"], cutoff=0.8)
-    ]
+    faults = [*_stray_settings(document), *_unknown_keys(document, document.fields, KEYS)]
     for key, (option, hint) in KEYS.items():
         if key not in document.fields:
             continue
@@ -74,23 +71,41 @@ def definition_of(document: Document, ambient: Mapping[str, AnyTool]) -> AgentDe
             value = value.split(",")
         try:
             check_type(key, value, hint)
-            options[option] = msgspec.convert(value, hint)
+            options[option] = (
+                principals(key, value) if key == "allow" else msgspec.convert(value, hint)
+            )
         except ConfigError as error:
             faults.append(document.fault(str(error), key))
+    if isinstance(params := document.fields.get("generationParams"), dict):
+        faults += _unknown_keys(document, params, GenerationParams.__annotations__)
     if faults:
         raise DefinitionError(*faults)
-    params = document.fields.get("generationParams", {})
-    _warn_of_unknown(document, params, GenerationParams.__annotations__)
     if "tools" in options:
         options["tools"] = partial(_tools, document, options["tools"], ambient)
     return AgentDefinition(instructions=document.body, **options)
 
 
-def _warn_of_unknown(
+def _stray_settings(document: Document) -> Iterator[Fault]:
+    """Warn of settings that stand outside the frontmatter. A guard among them is a fault."""
+    if not document.head and (stray := _STRAY_HEADER.search(document.body)):
+        advice = "read as instructions. Put them between --- lines at the very top."
+        if guard := next((key for key in _GUARDS if f"\n{key}:" in f"\n{stray[0]}"), None):
+            yield document.fault(f"'{guard}' and the other settings would be {advice}")
+        else:
+            log.warning(str(document.fault(f"settings are {advice}")))
+
+
+def _unknown_keys(
     document: Document, given: Mapping[str, Any], known: Mapping[str, Any]
-) -> None:
-    for key in given:
-        if key not in known:
+) -> Iterator[Fault]:
+    """Warn of each key that is not known. One that is a guard, misspelt or indented, is a fault."""
+    for key in map(str, given):
+        if key in known:
+            continue
+        if guard := get_close_matches(key.lower(), _GUARDS, cutoff=0.8):
+            advice = f"Did you mean '{guard[0]}', at the start of the line?"
+            yield document.fault(f"unknown key '{key}'. {advice}", key)
+        else:
             advice = did_you_mean(key, known)
             log.warning(str(document.fault(f"unknown key '{key}' is ignored. {advice}", key)))
 

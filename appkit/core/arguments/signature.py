@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from operator import attrgetter
@@ -68,3 +68,14 @@ def _names_in_sight(function: Callable[..., Any]) -> dict[str, Any]:
             enclosing = types | enclosing
         frame = frame.f_back
     return module | enclosing
+
+
+def takes(function: Callable[..., Any], parameters: Sequence[str]) -> bool:
+    """Whether a user's function can be called with one positional argument for each name."""
+    try:
+        inspect.signature(function).bind(*parameters)
+    except TypeError:
+        return False
+    except ValueError:  # some built-in functions have no signature
+        pass
+    return True

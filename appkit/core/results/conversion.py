@@ -90,6 +90,8 @@ def file_of(name: str, data: object, media_type: str | None = None) -> File:
 
     A picture becomes a PNG and a table a CSV, whatever `name` says, so they get that suffix.
     """
+    if not isinstance(name, str):
+        raise TypeError("The file's name comes first, as text: attach(name, data).")
     if isinstance(data, str):
         return File.of(name, well_formed(data).encode(), media_type)
     if isinstance(data, Bytes):
