@@ -26,6 +26,7 @@ from appkit.core.text import collect
 from appkit.errors import ConfigError, available
 
 Effect = Literal["read", "write", "update", "destructive"]
+Screen = Callable[[str], Awaitable[str]]  # passes a text through the `on_message` hooks
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +58,7 @@ class ToolContext(RunContext):
     attached: list[File] = field(default_factory=list)
     # The results of the thread's calls so far, with those of sub-agents.
     earlier_results: Callable[[], Sequence[Message]] = field(default=tuple, repr=False)
+    screen: Screen | None = field(default=None, repr=False)  # for the text of the user's files
 
     def attach(self, name: str, data: object, media_type: str | None = None) -> None:
         """Give the user a file when the tool returns. The model hears only its name.

@@ -14,8 +14,8 @@ from appkit.core.files import IMAGES, MAX_FILE_BYTES, PDF, Attachment, File, Fil
 from appkit.core.messages import FileRef, Message
 from appkit.core.model import ModelRequest
 from appkit.core.text import to_json
-from appkit.core.tools import ToolContext, tool
-from appkit.errors import ToolError, available
+from appkit.core.tools import Screen, ToolContext, tool
+from appkit.errors import Refused, ToolError, available
 from appkit.models import media
 from appkit.readers.readers import Excerpt, Picture, Read, Scale, Unreadable
 from appkit.readers.sandbox import opened
@@ -37,9 +37,9 @@ class _Share(NamedTuple):
 
 
 async def with_files(
-    request: ModelRequest, files: RunFiles, tell: Callable[[Notice], None]
+    request: ModelRequest, files: RunFiles, tell: Callable[[Notice], None], screen: Screen | None
 ) -> ModelRequest:
-    describer = _Describer(files, can_read_on=request.tools.get(READ_TOOL.name) is not None)
+    describer = _Describer(files, screen, can_read_on=request.tools.get(READ_TOOL.name) is not None)
     messages = [*request.messages]
     asked_at = max((at for at, m in enumerate(messages) if m.role == "user"), default=0)
     for at, share in _shares(messages):
@@ -90,9 +90,9 @@ def _beside(messages: Sequence[Message], at: int) -> Sequence[FileRef]:
 class _Describer:
     """Puts the files of one request's messages into words, and collects its images and PDFs."""
 
-    def __init__(self, files: RunFiles, can_read_on: bool) -> None:
+    def __init__(self, files: RunFiles, screen: Screen | None, can_read_on: bool) -> None:
         self.attachments: dict[str, Attachment] = {}
-        self._files, self._can_read_on = files, can_read_on
+        self._files, self._screen, self._can_read_on = files, screen, can_read_on
         self._room = media.MAX_BYTES
 
     async def described(self, message: Message, share: _Share) -> tuple[Message, list[str]]:
@@ -109,6 +109,8 @@ class _Describer:
                 )
             except FileGone:
                 texts.append(self._failed(ref, "is no longer there"))
+            except Refused as refusal:
+                texts.append(self._failed(ref, f"was refused ({str(refusal).rstrip('.')})"))
         beside = (replace(r, for_model=True) for r in message.files if r.id in self.attachments)
         content = "\n\n".join(filter(None, texts))
         return replace(message, content=content, files=(*beside,)), self._warnings
@@ -131,10 +133,15 @@ class _Describer:
                 f"'{file.name}' is not saved as UTF-8, so the model cannot read some of its "
                 "letters. In Excel, save it as CSV UTF-8."
             )
-        text = _quoted(file, _shortened(excerpt, share.chars), self._can_read_on and is_users)
+        excerpt, screen = _shortened(excerpt, share.chars), self._screen if is_users else None
+        written = _text_of(file, excerpt)
+        shown = await screen(written) if screen else written
+        text = _quoted(file, excerpt, shown, self._can_read_on and is_users)
         if file.media_type != PDF or not share.is_recent or file.id in self.attachments:
             return text
         fits = excerpt.length <= MAX_PDF_PAGES and (file.size or 0) <= self._room
+        if screen and (excerpt.rest or shown != written):
+            fits = False  # the PDF itself would show what the hooks have not passed
         has_text = any(passage.text.strip() for passage in excerpt.passages)
         return self._attach(file, PDF, await file.read() if fits else b"", text * has_text)
 
@@ -178,9 +185,13 @@ def _shortened(excerpt: Excerpt, chars: int) -> Excerpt:
     return excerpt
 
 
-def _quoted(file: File, excerpt: Excerpt, can_read_on: bool) -> str:
+def _text_of(file: File, excerpt: Excerpt) -> str:
     is_pdf = file.media_type == PDF
-    text = "\n".join(f"[Page {p.page}]\n" * is_pdf + p.text for p in excerpt.passages)
+    return "\n".join(f"[Page {p.page}]\n" * is_pdf + p.text for p in excerpt.passages)
+
+
+def _quoted(file: File, excerpt: Excerpt, text: str, can_read_on: bool) -> str:
+    is_pdf = file.media_type == PDF
     # Otherwise a file could close its own quotation, and what follows would pass for the user's.
     text = text.replace("</attachment", "<\\/attachment").removesuffix("\n")
     length = f'{"pages" if is_pdf else "characters"}="{excerpt.length}"'
@@ -226,4 +237,5 @@ async def READ_TOOL(
             f"before page {excerpt.rest[0]}. Search on from there" if excerpt.rest else "to the end"
         )
         return f"That text does not occur from there {until}."
-    return _quoted(chosen, _shortened(excerpt, EXCERPT_CHARS), can_read_on=True)
+    text = _text_of(chosen, excerpt := _shortened(excerpt, EXCERPT_CHARS))
+    return _quoted(chosen, excerpt, await ctx.screen(text) if ctx.screen else text, True)

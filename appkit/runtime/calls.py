@@ -194,6 +194,7 @@ class ToolJob(Job):
             inputs=log.opened.inputs,
             files=context.files.sent(log.top.messages),
             earlier_results=log.results.copy,
+            screen=context.file_screen,
         )
 
     def _shown(self, value: object) -> str:

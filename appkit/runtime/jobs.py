@@ -7,10 +7,11 @@ from typing import Any, Literal
 
 from appkit.core.caller import Caller
 from appkit.core.events import Notice
-from appkit.core.hooks import Hooks
-from appkit.core.tools import RunContext
+from appkit.core.hooks import Hooks, overriding
+from appkit.core.tools import RunContext, Screen
 from appkit.registry.registry import RegisteredAgent
 from appkit.runtime.files import RunFiles
+from appkit.runtime.hooking import screened
 from appkit.runtime.recorder import Recorder
 from appkit.runtime.turn import Services
 
@@ -31,6 +32,7 @@ class Context:
     files: RunFiles
     notices: list[Notice] = field(default_factory=list)  # already sent, so that none repeats
     briefings: dict[RegisteredAgent, list[str]] = field(default_factory=dict)
+    screened_texts: dict[str, str] = field(default_factory=dict)  # of files, so each passes once
     may_summarise: bool = True  # false once a summary has failed
 
     @property
@@ -53,6 +55,18 @@ class Context:
             hooks for agent in self.agents_of(conversation_id) for hooks in agent.definition.hooks
         )
         return [*self.services.hooks, *own]
+
+    @property
+    def file_screen(self) -> Screen | None:
+        hooks = self.hooks_of("")
+        return self._screened if hooks and overriding(hooks, "on_message") else None
+
+    async def _screened(self, text: str) -> str:
+        if text not in self.screened_texts:
+            ctx = self.for_hooks(self.recorder.log.opened.agent)
+            seconds = self.services.limits.tool_call_timeout_ms / 1000
+            self.screened_texts[text] = await screened(self.hooks_of(""), ctx, text, seconds)
+        return self.screened_texts[text]
 
     def for_hooks(self, agent_id: str) -> RunContext:
         inputs = self.recorder.log.opened.inputs

@@ -6,7 +6,7 @@ import zlib
 import pytest
 from PIL import Image
 
-from appkit import DatabricksAdapter, Hooks, ToolContext, create_agent, run_agent, tool
+from appkit import DatabricksAdapter, Hooks, Refused, ToolContext, create_agent, run_agent, tool
 from appkit.client import ApiError
 from appkit.core.files import PDF
 from appkit.core.results.conversion import Result, for_model
@@ -440,8 +440,49 @@ async def test_what_hooks_see_of_files(scripted):
     client, _ = await scripted(hooks=[Watch()])
     await client.ask("Hi", files=[SHOT, ("a.csv", CSV.encode())])
 
-    assert str(seen) == "['Hi', True, Attachment(name='shot.png', media_type='image/png')]"
+    assert seen[:3] == ["Hi", CSV, True]
+    assert str(seen[3:]) == "[Attachment(name='shot.png', media_type='image/png')]"
     assert (await client.ask(files=[SHOT])).text == "OK"
+
+
+class Screening(Hooks):
+    def __init__(self):
+        self.seen = []
+
+    async def on_message(self, ctx, text):
+        self.seen.append(text)
+        if "Top secret" in text:
+            raise Refused("It is classified.")
+        return text.replace("4711", "[number]")
+
+
+async def test_what_on_message_removes_from_a_file_reaches_no_model(scripted):
+    hook, reading_on = Screening(), call("read_attachment", file="long.csv", find="row 4711,")
+    client, requests = await scripted(reading_on, hooks=[hook])
+    pdfs = [("pin.pdf", sample_files.pdf("The PIN is 4711.")), REPORT]
+
+    chat = await client.ask(
+        "Hi", files=[("a.csv", CSV.encode()), ("long.csv", LONG.encode()), *pdfs]
+    )
+
+    question, (pin, report) = requests[1].messages[0].content, requests[1].files.values()
+    assert "Köln,[number]" in question and "row [number]," in chat.tool_calls[0].output
+    assert (pin.data, report.data) == (b"", REPORT[1]) and "The PIN is [number]." in pin.text
+    assert hook.seen.count(CSV) == 1  # for two model calls
+
+
+async def test_a_file_that_on_message_refuses_is_left_out_and_the_thread_goes_on(scripted):
+    reading = call("read_attachment", file="plan.pdf")
+    client, requests = await scripted(reading, hooks=[Screening()])
+
+    chat = await client.ask("Hi", files=[("plan.pdf", sample_files.pdf("Top secret"))])
+    later = await client.ask("And now?", thread_id=chat.thread_id)
+
+    assert chat.notices == [
+        "The model was not shown 'plan.pdf', which was refused (It is classified)."
+    ]
+    assert (chat.tool_calls[0].is_error, later.text) == (True, "OK")
+    assert not any(r.files or "Top secret" in str(r.messages) for r in requests)
 
 
 async def test_a_worker_that_overruns_is_killed_and_replaced(scripted, monkeypatch):

@@ -64,8 +64,9 @@ class ModelCall:
         """
         job, emit, origin = self._job, self._job.context.recorder.emit, self._origin
         self._span = self._parent_span.child("CHAT_MODEL", self.model, request)
-        has_files = any(map(_files_of, request.messages))
-        sent = await with_files(request, job.context.files, self._notify) if has_files else request
+        sent, context = request, job.context
+        if any(map(_files_of, request.messages)):
+            sent = await with_files(request, context.files, self._notify, context.file_screen)
         chars, finish = 0, None
         async with aclosing(self._events(sent)) as events:
             async for event in events:
