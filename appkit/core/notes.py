@@ -55,6 +55,7 @@ class Asked(_Note, frozen=True):
     annotations: dict[str, Any]
     by: tuple[str, ...] = ()  # who decides, if it is not the requester
     editable: bool = False
+    is_personal: bool = False  # as its tool is
 
 
 class Waived(_Note, frozen=True):
@@ -87,6 +88,7 @@ class Began(_Note, frozen=True):
     call_ids: tuple[str, ...]
     alone: bool = False  # nothing else may run meanwhile
     at: str | None = None  # for the audit, of a call that runs alone
+    is_personal: bool = False  # as that call's tool is
 
 
 class Consulted(_Note, frozen=True):

@@ -36,7 +36,7 @@ def ask(context: Context, call: Call, tool: Tool, attended: bool) -> None:
             BY_OTHERS_MS if rule.by else context.services.approval.timeout_ms
         )
         shown = digest(call.record), tool.annotations, tuple(rule.by or ()), rule.editable
-        recorder.note(notes.Asked(call.id, new_id(), now_ms() + timeout, *shown))
+        recorder.note(notes.Asked(call.id, new_id(), now_ms() + timeout, *shown, tool.is_personal))
 
 
 def decide(context: Context, order: Order) -> bool:

@@ -39,7 +39,7 @@ class Bookkeeper:
     def returned(self, result: Message, log: Log) -> None:
         call = log.calls[result.tool_call_id or ""]
         if call.began and call.began.alone:
-            output = result.content[:MAX_AUDITED_CHARS] if self.keeps else None
+            output = result.content[:MAX_AUDITED_CHARS] if self._quotes(call) else None
             self._audit(call.id, "call", call, log, disposition=result.disposition, output=output)
 
     def take(self, log: Log, ended: bool) -> list[Statement]:
@@ -56,6 +56,10 @@ class Bookkeeper:
             entries.append(books.spending(self._run, Usage(*spent), runs=int(ended)))
             self._counted = usage
         return entries
+
+    def _quotes(self, call: Call) -> bool:
+        """Whether the audit has a call's arguments, its result and the reason for its decision."""
+        return self.keeps and not any(n and n.is_personal for n in (call.asked, call.began))
 
     def _audit(self, entry_id: str, kind: str, call: Call, log: Log, **more: object) -> None:
         run, origin, answer = self._run, log.conversations[call.caller].origin, call.answered
@@ -74,7 +78,7 @@ class Bookkeeper:
             "decidedBy": answer and answer.by,
             **more,
         }
-        if self.keeps:
+        if self._quotes(call):
             edited = call.args is not call.record.args
             entry |= {"args": _bounded(call.args), "reason": answer and answer.reason}
             entry |= {"requestedArgs": _bounded(call.record.args)} if edited else {}

@@ -98,8 +98,9 @@ class Work:
             if tool.effect != "read":  # a tool with no marks may be a write that nobody marked
                 may_write.append(call.id)
         if may_write:  # the jobs cannot run before the stream next awaits, so this comes first
-            alone = calls[0][1].gated
-            context.recorder.note(notes.Began(tuple(may_write), alone, now() if alone else None))
+            first = calls[0][1]
+            at = now() if first.gated else None
+            context.recorder.note(notes.Began(tuple(may_write), first.gated, at, first.is_personal))
 
     def _delegate(
         self, call: Call, child: RegisteredAgent, task: str, above: Sequence[Hooks]

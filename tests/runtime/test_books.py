@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from appkit import Limits, create_agent
+from appkit import ApprovalPolicy, Limits, Memory, create_agent
 from appkit.client import ApiError
 from appkit.concurrency.chores import Chore
 from appkit.core.messages import Usage
@@ -156,6 +156,22 @@ async def test_an_ephemeral_agent_s_writes_are_audited_without_their_content(com
     entries = (await audit(ann))["entries"]
     assert sorted(entry["kind"] for entry in entries) == ["call", "decision"]
     assert "euros" not in str(entries)
+
+
+@pytest.mark.parametrize("is_gated", [True, False])
+async def test_a_memory_is_audited_without_its_text(serve, is_gated):
+    model = ScriptedModel(call("memory.remember", text="Has diabetes."), "Noted.")
+    agent = create_agent(instructions="", model=model, tools=lambda p: p.memory.toolkit())
+    approval = ApprovalPolicy(require_for_destructive=is_gated)
+    root = (await serve(agent, plugins=[Memory()], admins=["root"], approval=approval)).as_user(
+        "root"
+    )
+
+    await root.as_user("ann").ask("Remember it.", approve=True)
+
+    entries = (await root.request("GET", "audit"))["entries"]
+    assert [entry["tool"] for entry in entries] == ["memory.remember"] * (1 + is_gated)
+    assert "diabetes" not in str(entries)
 
 
 @pytest.mark.parametrize(("method", "path"), [("GET", "audit"), ("DELETE", "users/ann")])
