@@ -28,6 +28,7 @@ _HEADERS = {
 }
 # Platforms probe these by any name for the host.
 _PROBES = ("/health", "/ready")
+_OPENAI_CALLS = ("/responses", "/chat/completions")
 
 
 def json_reply(body: object, status: int = 200, headers: Any = None) -> web.Response:
@@ -54,7 +55,14 @@ ErrorReply = Callable[[web.Request, Refusal], web.Response]
 
 
 def is_ai_sdk(request: web.Request) -> bool:
-    return "ai-sdk" in request.headers.get("User-Agent", "")
+    """Whether it may be the AI SDK, which in a browser cannot send its name.
+
+    So any page counts that calls a route of OpenAI's without OpenAI's own client.
+    """
+    headers = request.headers
+    is_page = "Origin" in headers and "X-Stainless-Lang" not in headers
+    is_named = "ai-sdk" in headers.get("User-Agent", "")
+    return is_named or (is_page and request.path.endswith(_OPENAI_CALLS))
 
 
 def our_error(request: web.Request, refusal: Refusal) -> web.Response:
