@@ -58,6 +58,9 @@ class Forbidden(RequestError): ...
 class Refused(Forbidden):
     """Raise it in a hook to refuse a message, an answer or a call. Its text says why."""
 
+    def __init__(self, why: str = "This was refused.") -> None:
+        super().__init__(why)
+
 
 class NotFound(RequestError): ...
 

@@ -1,7 +1,7 @@
 """One turn of a conversation, read as it happens. A cut connection is resumed unnoticed."""
 
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Self
@@ -13,10 +13,12 @@ from appkit.client.connection import ApiError, Connection, patiently
 from appkit.core.files import File
 from appkit.core.history import STEP_BREAK
 from appkit.core.messages import FileRef, Source
+from appkit.errors import ConfigError
 from appkit.net import http
 from appkit.net.sse import EventTooLarge, SseParser
 
 Payload = dict[str, Any]
+Approve = bool | Callable[[Payload], bool | Awaitable[bool]]
 
 MAX_EVENT_BYTES = 32 << 20  # the closing event of a message repeats all its text
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed")
@@ -42,6 +44,8 @@ async def decide(
     reason: str | None = None,
 ) -> bool:
     """Answer an `appkit.approval_pending` event, or an item of the inbox. False if too late."""
+    if isinstance(approve, str | Mapping | Awaitable):  # each is true, even "deny"
+        raise ConfigError(f"approve must be True or False, and is {approve!r:.60}.")
     body = {"streamId": pending["stream_id"], "approvalId": pending["approval_id"]}
     body |= {"decision": "approve" if approve else "deny", "args": args, "reason": reason}
     try:
@@ -138,14 +142,15 @@ class Chat:
                 return event
         raise ApiError(f"The run ended as {self.status} before {kind}. {self.error or ''}".strip())
 
-    async def finish(self, approve: bool | Callable[[Payload], bool] = False) -> Self:
+    async def finish(self, approve: Approve = False) -> Self:
         """Read to the end, and answer each further request for approval as `approve` says.
 
         One that others must decide is left to them, and waited for.
         """
         async for event in self:
             if event.get("type") == "appkit.approval_pending" and not event.get("by"):
-                await self.decide(event, approve(event) if callable(approve) else approve)
+                answer = approve(event) if callable(approve) else approve
+                await self.decide(event, await answer if isinstance(answer, Awaitable) else answer)
         return self
 
     async def decide(self, pending: Payload, approve: bool, **more: Any) -> bool:

@@ -1,6 +1,6 @@
 """Conversations with an app's agents."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from io import BytesIO
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from appkit.client.chat import Chat, Payload, decide
+from appkit.client.chat import Approve, Chat, Payload, decide
 from appkit.client.connection import Connection
 from appkit.core.files import Given, listed, load
 from appkit.core.messages import FileRef, new_id
@@ -49,7 +49,7 @@ class Client(Connection):
         self,
         message: str = "",
         *,
-        approve: bool | Callable[[Payload], bool] = False,
+        approve: Approve = False,
         **options: Any,
     ) -> Chat:
         """Run a `chat` to its end. Calls that need approval are denied unless `approve` says so."""

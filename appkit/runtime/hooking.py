@@ -1,6 +1,7 @@
 """Runs the user's hooks. One that raises fails closed, and what it saw stays out of the log."""
 
 import asyncio
+import inspect
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
@@ -11,7 +12,7 @@ from appkit.core.messages import Outcome
 from appkit.core.model import ModelEvent, ModelRequest
 from appkit.core.text import well_formed
 from appkit.core.tools import RunContext, ToolContext
-from appkit.errors import AppKitError, Refused
+from appkit.errors import AppKitError, HookFailed, Refused
 from appkit.runtime.failures import report_hook
 
 Asking = Callable[[ModelRequest], AsyncGenerator[ModelEvent, None]]
@@ -70,7 +71,7 @@ def through_tool_hooks(
 ) -> Callable[[dict[str, Any]], Awaitable[str]]:
     async def around(hook: Any, call: Any, args: dict[str, Any]) -> str:
         try:
-            return shown(await hook(ctx, name, args, call))
+            return shown(_checked_result(await hook(ctx, name, args, call)))
         except AppKitError:
             raise
         except Exception as error:
@@ -79,6 +80,16 @@ def through_tool_hooks(
     for hook in reversed(hooks):
         run = partial(around, hook, run)
     return run
+
+
+def _checked_result(value: object) -> object:
+    if isinstance(value, Refused):  # returned in place of raised, it would pass for a result
+        raise value
+    if inspect.iscoroutine(value):
+        value.close()
+    elif value is not None:
+        return value
+    raise HookFailed("A hook failed: around_tool must return a result, as `await call(args)` is.")
 
 
 async def tell_of_ending(

@@ -9,6 +9,7 @@ import sys
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sized
 from contextlib import AsyncExitStack, aclosing, closing, contextmanager, suppress
 from itertools import islice
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar, Unpack
 
 from msgspec import Meta
@@ -119,7 +120,7 @@ class Batch:
             raise TypeError(f"run_batch() got an unexpected keyword argument '{unknown.pop()}'")
         check_type("concurrency", concurrency, Annotated[int, Meta(ge=1, le=MAX_CONCURRENCY)])
         # These can be iterated too, but would give their letters, keys or column names.
-        if isinstance(rows, str | bytes | Mapping) or hasattr(type(rows), "columns"):
+        if isinstance(rows, str | bytes | PurePath | Mapping) or hasattr(type(rows), "columns"):
             raise ConfigError(
                 f"A batch takes its rows, such as a list or one column, not a {type(rows).__name__}"
             )
@@ -127,7 +128,7 @@ class Batch:
         self._total = len(rows) if isinstance(rows, Sized) else None
         self._source = iter(rows)
         self._tasks: dict[int, asyncio.Task[RunResult[Any]]] = {}  # by row, until it is given
-        self._taken = self._ended = self._given = self._failed = 0
+        self._taken = self._ended = self._given = self._failed = self._noticed = 0
         self._places, self._one_ended = asyncio.Semaphore(concurrency), asyncio.Event()
         self._resources = AsyncExitStack()
 
@@ -152,6 +153,8 @@ class Batch:
                     bar.update(self._ended - bar.n)
         if self._failed:
             log.warning(f"{self._failed:,} of {self._taken:,} rows failed. See each one's `error`.")
+        if self._noticed:
+            log.warning(f"{self._noticed:,} of {self._taken:,} rows have `notices`. Read those.")
         if broke:
             raise broke
 
@@ -202,6 +205,7 @@ class Batch:
         result = await self._run(row)
         self._ended += 1
         self._failed += result.status == "failed"
+        self._noticed += bool(result.notices)
         self._one_ended.set()
         return result
 

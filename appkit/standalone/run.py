@@ -7,6 +7,7 @@ from appkit.core import events
 from appkit.core.definition import AgentDefinition
 from appkit.core.files import Given
 from appkit.errors import AppKitError
+from appkit.logs import log
 from appkit.standalone import background
 from appkit.standalone.question import Messages, Question
 from appkit.standalone.runner import RunnerOptions, RunResult, prepared
@@ -70,6 +71,8 @@ def _question(messages: Messages, options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _unless_failed(agent: AgentDefinition[T], result: RunResult[Any]) -> RunResult[T]:
+    for notice in result.notices:
+        log.warning(notice)
     if result.error:
         raise RunFailed(result.error, result)
     if agent.output is not None and result.status != "completed":  # its type promises a value

@@ -65,6 +65,7 @@ class RunResult(Generic[T]):
     sources: list[Source] = field(default_factory=list)  # those that the answer cites
     model: str | None = None  # the one that answered, of an agent that has several
     trace_id: str | None = None
+    notices: list[str] = field(default_factory=list)  # such as that the model could not see a file
 
 
 class StandaloneRun:
@@ -102,6 +103,7 @@ class StandaloneRun:
             sources=[*outcome.sources],
             model=outcome.model,
             trace_id=outcome.trace_id,
+            notices=[*outcome.notices],
         )
 
 
@@ -148,6 +150,10 @@ async def prepared(
 ) -> AsyncIterator[Runner]:
     if not isinstance(definition, AgentDefinition):
         raise ConfigError("the agent must be the result of create_agent(...) or load_agent(...)")
+    for option, kind in (("plugins", Sequence), ("limits", Limits), ("mcp", McpPolicy)):
+        if option in options and not isinstance(options[option], kind):
+            wanted = "a list" if kind is Sequence else f"{kind.__name__}(...)"
+            raise ConfigError(f"{option} must be {wanted}")
     # An agent that was written in its folder has its id, its skills and its project from there.
     folders = folders_of(definition)
     home = folders.get(definition)

@@ -9,15 +9,16 @@ from msgspec.structs import replace
 from appkit.core.events import Text, Thinking
 from appkit.core.model import Finish, ModelEvent, ModelRequest, RequestedCall
 from appkit.core.text import to_json
+from appkit.core.tools import Tool
 from appkit.errors import ModelError
 
 Part = str | RequestedCall | Thinking | Finish | Exception | asyncio.Event
 Reply = Part | list[Part]
 
 
-def call(name: str, /, **arguments: object) -> RequestedCall:
+def call(tool: str | Tool, /, **arguments: object) -> RequestedCall:
     """A tool call, for a script."""
-    return RequestedCall(name, to_json(arguments))
+    return RequestedCall(tool if isinstance(tool, str) else tool.name, to_json(arguments))
 
 
 class ScriptedModel:
@@ -56,6 +57,11 @@ class ScriptedModel:
                     finish = part
                 case asyncio.Event():
                     await part.wait()
-                case _:
+                case BaseException():
                     raise part
+                case _:
+                    raise ModelError(
+                        f"A script's reply is text, a call(...) or an exception, not {part!r:.60}. "
+                        'For typed output, write call("final_answer", ...).'
+                    )
         yield replace(finish, calls=(*calls, *finish.calls))

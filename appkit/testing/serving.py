@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 from shutil import rmtree
 from tempfile import mkdtemp
@@ -11,6 +12,7 @@ from appkit.client import Client
 from appkit.concurrency.blocking import in_thread
 from appkit.core.definition import AgentDefinition
 from appkit.core.model import Adapter
+from appkit.errors import ConfigError, ModelError, available
 from appkit.plugins.agents import Agents
 from appkit.plugins.project import load_app
 from appkit.plugins.server import Server
@@ -28,13 +30,16 @@ async def serving(
     `model` replaces every agent's own. As a dict by agent id, it leaves the others with an empty
     script, so that no real model is ever called.
     """
+    for one in model.values() if isinstance(model, Mapping) else filter(None, [model]):
+        if isinstance(one, type) or not isinstance(one, Adapter):
+            raise ConfigError(f"model must be an adapter, such as ScriptedModel(...), not {one!r}")
     async with _scratch() as scratch:
         app = await in_thread(_app_of, what, scratch)
         own = app.overrides
         store = f"sqlite:///{scratch}/threads.db"
         app.overrides = {"host": "127.0.0.1", "port": 0, "database_url": store, **own}
         if isinstance(model, Mapping):
-            app.overrides["stand_in_model"] = lambda agent: model.get(agent) or ScriptedModel()
+            app.overrides["stand_in_model"] = partial(_model_for, model)
         elif model:
             app.overrides["stand_in_model"] = lambda agent: model
         try:
@@ -56,7 +61,14 @@ def _app_of(what: str | Path | App | AgentDefinition, scratch: Path) -> App:
     return app
 
 
+def _model_for(models: Mapping[str, Adapter], agent: str) -> Adapter:
+    missing = ModelError(f"The script has no reply for '{agent}'. {available(models)}")
+    return models.get(agent) or ScriptedModel(missing)
+
+
 def _project(root: Path) -> App:
+    if not root.is_dir():
+        raise ConfigError(f"There is no folder {root.resolve()}.")
     app = load_app(root)
     for plugin in app.plugins:
         if isinstance(plugin, Agents):
