@@ -36,7 +36,6 @@ from appkit.web.context import supervisor_of
 MAX_PER_USER = 2
 MAX_AT_ONCE = 16
 MAX_SECONDS = 900
-MAX_STALL_SECONDS = 60  # for which a client may read nothing
 MAX_QUICK_CHARS = 200_000  # of a batch that becomes CSV on the event loop
 
 _under_way: WeakKeyDictionary[object, Counter[str]] = WeakKeyDictionary()  # by app and user
@@ -105,8 +104,7 @@ async def _send(request: web.Request, response: web.StreamResponse, batches: Bat
             raise TooManyRows
         is_quick = sum(map(len, filter(None, chain.from_iterable(batch)))) <= MAX_QUICK_CHARS
         lines = spreadsheet.lines(batch) if is_quick else await in_thread(spreadsheet.lines, batch)
-        async with asyncio.timeout(MAX_STALL_SECONDS):
-            await response.write(lines)
+        await response.write(lines)
         await asyncio.sleep(0)  # or a fast source and a fast client would keep the event loop
 
 
