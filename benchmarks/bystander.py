@@ -1,4 +1,8 @@
-"""How long a heavy user keeps a bystander waiting, on a server that has one core and 1 GB."""
+"""How long a heavy user keeps a bystander waiting, on a server that has one core and 1 GB.
+
+All else shares the other core. So that the wait is the server's doing, the bystander has a model
+server of its own, and both go ahead of the heavy user's client, model, database and MCP server.
+"""
 
 import asyncio
 import multiprocessing
@@ -7,8 +11,10 @@ import re
 import resource
 import sys
 import time
+import warnings
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -17,7 +23,7 @@ import uvloop
 from benchmarks.driver import CHAT, connect, take_turn
 from benchmarks.heavy import Case, Heavy
 from benchmarks.install import PROGRAMS
-from benchmarks.lineup import postmaster
+from benchmarks.lineup import start_model
 from benchmarks.model import Script
 from benchmarks.process import DRIVER_CORE, BenchmarkError, Server, serve
 from benchmarks.project import served
@@ -32,24 +38,35 @@ def measure(model: Server, cases: Sequence[Case]) -> list[str]:
     """Run each case at each scale on a new server. Return those in which others waited too long."""
     missed = []
     command = [sys.executable, "-m", "crm_mcp", "{port}"]
-    with Postgres() as postgres, serve(command, core=DRIVER_CORE, cwd=PROGRAMS, env={}) as crm:
-        # These two would be on other machines, so they yield their core to the bystander.
-        for pid in (postmaster(postgres).pid, crm.process.pid):
-            os.setpriority(os.PRIO_PROCESS, pid, 10)
+    with (
+        Postgres() as postgres,
+        serve(command, core=DRIVER_CORE, cwd=PROGRAMS, env={}) as crm,
+        start_model() as own_model,
+    ):
+        put_first(own_model.process.pid)
         env = {"PGHOST": "127.0.0.1", "PGPORT": str(postgres.port), "MCP_URL": f"{crm.url}/mcp"}
         env |= {"PGDATABASE": "postgres", "PGUSER": "postgres"}
+        env |= {"OPENAI_BASE_URL": f"{own_model.url}/v1"}
         print(f"{'The longest wait, in ms':<26}/health   turn  peak MB")
         for case, scale in ((case, scale) for case in cases for scale in SCALES):
             label = f"{case.run.__name__} x{scale}"
             with served(model, PROGRAMS / "heavy", **env, **case.env) as server:
                 server.process.rlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
-                with _bystander(server.url) as waits:
+                with _bystander(server.url, agent="other") as waits:
                     uvloop.run(_run(case, server, scale))
                 health, turn = waits
                 print(f"{label:<26}{health:7.0f}{turn:7.0f}{_peak_megabytes(server):9.0f}")
             if max(waits) >= MAX_WAIT_MS:
                 missed.append(label)
     return missed
+
+
+def put_first(pid: int) -> None:
+    """`nice` would not do: Linux weighs sessions alike, and each PostgreSQL process starts one."""
+    try:
+        os.sched_setscheduler(pid, os.SCHED_FIFO, os.sched_param(1))
+    except PermissionError:
+        warnings.warn("Without root, the waits include those for the driver's core.", stacklevel=1)
 
 
 async def _run(case: Case, server: Server, scale: int) -> None:
@@ -63,13 +80,13 @@ def _peak_megabytes(server: Server) -> float:
 
 
 @contextmanager
-def _bystander(url: str) -> Iterator[list[float]]:
+def _bystander(url: str, agent: str = "") -> Iterator[list[float]]:
     """Once the block has ended, the list has the longest /health and the longest whole turn.
 
     They are timed in a process of their own, which the heavy user's client cannot hold up.
     """
     ours, theirs = multiprocessing.Pipe()
-    process = multiprocessing.Process(target=_watch, args=(url, theirs))
+    process = multiprocessing.Process(target=_watch, args=(url, agent, theirs))
     process.start()
     theirs.close()
     waits: list[float] = []
@@ -84,7 +101,10 @@ def _bystander(url: str) -> Iterator[list[float]]:
         process.kill()
 
 
-def _watch(url: str, driver: Connection) -> None:
+def _watch(url: str, agent: str, driver: Connection) -> None:
+    put_first(os.getpid())
+    wire = replace(CHAT, request=lambda message: {"json": {"message": message, "agent": agent}})
+
     async def longest_ms(request: Callable[[], Awaitable[object]]) -> float:
         longest = 0.0
         while not (longest and driver.poll()):
@@ -100,7 +120,7 @@ def _watch(url: str, driver: Connection) -> None:
                 await response.read()
 
         async def turn() -> None:
-            await take_turn(session, CHAT, Script(tokens=5, calls=1), "bystander")
+            await take_turn(session, wire, Script(tokens=5, calls=1), "bystander")
 
         async with connect(url) as session:
             await turn()  # The first one waits for the server to log in.

@@ -112,7 +112,8 @@ def read_turn(body: Completion) -> tuple[Script, bool]:
     if INSTRUCTIONS not in str(body.messages[0].content) or TOOL.encode() not in bytes(body.tools):
         raise web.HTTPBadRequest(text=f"Send the benchmark's instructions and the tool {TOOL}.")
     asked = max(index for index, message in enumerate(body.messages) if message.role == "user")
-    script = msgspec.json.decode(body.messages[asked].content, type=Script)
+    said = body.messages[asked].content  # after a notice, if the host has left earlier turns out
+    script = msgspec.json.decode(said.rpartition("\n")[2], type=Script)
     results = [message.content for message in body.messages[asked:] if message.role == "tool"]
     expected = [f"Sunny in City {index}" for index in range(script.calls)]
     if script.arguments:

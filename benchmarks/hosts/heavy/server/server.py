@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import AsyncIterator, Iterator
+from functools import partial
 
 import pydantic
 
@@ -81,13 +82,14 @@ if os.environ.get("WITH_PANDAS"):
     import pandas
 
 exposure = {"i_understand_runs_as_service_principal": True}
-agent = create_agent(
+agent = partial(
+    create_agent,
     instructions=INSTRUCTIONS,
-    model="databricks-scripted",
     tools=lambda plugins: [*tools, pay, *plugins.lakebase.toolkit().values()],
 )
 agents = Agents(
-    agents={"main": agent},
+    agents={"main": agent(model="databricks-scripted"), "other": agent(model="openai:scripted")},
+    default_agent="main",
     mcp=McpPolicy(allow_localhost=True),
     approval=ApprovalPolicy(require_for_destructive=False),
     limits=Limits(tool_call_timeout_ms=int(os.environ.get("TOOL_TIMEOUT_MS", 300_000))),
