@@ -24,8 +24,9 @@ class Violation(Exception):
 _ESCAPED_STRING = r"'(?:[^'\\]|\\.|'')*+'"
 _OPERATOR = r"(?:(?!--|/\*|://)[-+*/<>=~!@\#%^&|?:])+"
 
-# After scan.l, where every character beyond ASCII is a letter.
-_LETTER = r"A-Za-z_\x80-\U0010ffff"
+# After scan.l, where every character beyond ASCII is a letter. That is written as a negation,
+# because a class with the range itself takes milliseconds to compile.
+_LETTER = r"(?:[A-Za-z_]|[^\x00-\x7f])"
 # A string that resumes on a later line keeps the escapes of its first part.
 _LINE_GAP = r"(?:[ \t\f\v]|--[^\n\r]*+)*+[\n\r](?:\s|--[^\n\r]*+)*+"
 _POSTGRES = rf"""
@@ -33,11 +34,11 @@ _POSTGRES = rf"""
   | (?P<comment> /\* )
   | (?P<string>  [eE]{_ESCAPED_STRING} (?:{_LINE_GAP}{_ESCAPED_STRING})*
                | (?:[bBnNxX]|[uU]&)? '(?:[^']|'')*+'
-               | (?P<tag>\$(?:[{_LETTER}][{_LETTER}\d]*+)?\$) .*? (?P=tag) )
+               | (?P<tag>\$(?:{_LETTER}(?:{_LETTER}|\d)*+)?\$) .*? (?P=tag) )
   | (?P<quoted>  "(?:[^"]|"")*+" )
-  | (?P<word>    (?![eE]'|[uU]&") [{_LETTER}][{_LETTER}\d$]* )
+  | (?P<word>    (?![eE]'|[uU]&") {_LETTER} (?:[\w$]++|{_LETTER})*+ )
   | (?P<number>  (?> \$\d+ | 0[xXoObB][\da-fA-F_]+
-                   | (?:\d[\d_]*\.?|\.\d)[\d_]* (?:[eE][-+]?\d+)? ) (?![{_LETTER}$]) )
+                   | (?:\d[\d_]*\.?|\.\d)[\d_]* (?:[eE][-+]?\d+)? ) (?!{_LETTER}|\$) )
   | (?P<symbol>  {_OPERATOR} | [()\[\],;.] )
 """
 
