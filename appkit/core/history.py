@@ -78,8 +78,7 @@ def _is_guess(held: Message, later: Message) -> bool:
 def chars(messages: Sequence[Message]) -> int:
     """Estimate how many characters the messages take in a request."""
     count = sum([len(m.content) for m in messages])
-    if calls := [m.tool_calls for m in messages if m.tool_calls]:
-        count += len(to_json(calls))
+    count += sum([call.chars for m in messages if m.tool_calls for call in m.tool_calls])
     return count + sum([len(block.text) for m in messages if m.reasoning for block in m.reasoning])
 
 

@@ -6,18 +6,20 @@ import sys
 import time
 from collections.abc import Iterable
 from datetime import datetime
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, Literal
 
 from msgspec import Struct, field
 
 from appkit.core.notes import Decision, Note, Reason
+from appkit.core.text import to_json
 
 Role = Literal["user", "assistant", "system", "tool"]
 Status = Literal["completed", "incomplete", "failed"]
 Disposition = Literal["ok", "error", "denied", "expired", "cancelled", "not_run", "unknown"]
 
 MAX_TITLE_CHARS = 200
+ARGS_START_CHARS = 2000
 _RANDOM, _VERSION_7 = 0x0FFF_0FFF_FFFF_FFFF_FFFF, 0x7000_A000_0000_0000_0000
 _ASIDE = "-8a5d-"  # the middle of a UUID of version 8, the version that is left to applications
 
@@ -100,12 +102,22 @@ class Reasoning(Record, frozen=True):
     issuer: str = ""  # the model that signed it; any other would refuse the signature
 
 
-class ToolCall(Record, frozen=True):
+class ToolCall(Record, frozen=True, dict=True):
     id: str
     name: str
     args: dict[str, Any]
     signature: str = ""
     issuer: str = ""  # as in Reasoning
+
+    # Arguments may take megabytes, and every model call of their thread needs these two.
+
+    @cached_property
+    def chars(self) -> int:
+        return len(to_json(self))
+
+    @cached_property
+    def args_start(self) -> str:
+        return to_json(self.args)[:ARGS_START_CHARS]
 
 
 class FileRef(Record, frozen=True):

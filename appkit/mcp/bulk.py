@@ -70,7 +70,7 @@ def _result(fields: dict[str, Raw], schemas: list[Raw]) -> dict[str, Any]:
     if len(blocks) > MAX_BLOCKS:
         result["content"] = blocks = [*blocks[:MAX_BLOCKS], _block(LEFT_OUT)]
     if (size := len(fields.get("structuredContent", b""))) > BULKY_BYTES:
-        start = bytes(result.pop("structuredContent"))[:BULKY_BYTES].decode(errors="ignore")
+        start = str(memoryview(result.pop("structuredContent"))[:BULKY_BYTES], errors="ignore")
         result["content"] = [*blocks, _block(f"[The start of {size} bytes of JSON:]\n{start}")]
     return result
 

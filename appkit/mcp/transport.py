@@ -17,6 +17,7 @@ import httpx2
 import msgspec
 from aiohttp.abc import ResolveResult
 
+from appkit.concurrency.pacing import LARGE_BYTES, give_way
 from appkit.errors import ConfigError, WorkspaceError
 from appkit.mcp.bulk import EventLines, lightened
 from appkit.mcp.endpoint import Endpoint
@@ -121,6 +122,8 @@ class Transport(httpx2.AsyncBaseTransport):
             body = await http.read_up_to(response, limit)
         if status >= 300:
             return self._refused(response, body)
+        if len(body) > LARGE_BYTES:
+            await give_way()
         if len(body) > MAX_REPLY_BYTES or not exchange.take(body, response):
             return _error(status, -32603, TOO_LARGE)
         return httpx2.Response(status, headers=headers, content=lightened(body, exchange.schemas))

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import aiohttp
 
+from appkit.concurrency.pacing import LARGE_BYTES, give_way
 from appkit.core.definition import Positive, check_type
 from appkit.core.events import Retrying, Text
 from appkit.core.model import ModelEvent, ModelRequest, ServiceError
@@ -117,6 +118,8 @@ class HttpAdapter:
                 error = self.failure(refusal, route, begun=spoke or refusal.status == 200)
                 error.is_outage, error.status = False, 0
                 raise error
+            if len(negotiation.body) > LARGE_BYTES:  # it is encoded again
+                await give_way()
             if negotiation.concede(refusal):
                 continue
             attempt += 1

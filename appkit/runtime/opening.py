@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from appkit.concurrency.pacing import give_way
 from appkit.core import history, notes
 from appkit.core.messages import Message, Outcome, Thread, as_title, new_id, now, response_id
 from appkit.core.policy import Limits
@@ -84,7 +85,9 @@ async def _append(
 
 async def _create(turn: Turn, lease: Lease, ledger: Ledger, terms: Claim) -> None:
     asked, entry, is_named = [*terms.messages], lease.entry, turn.new_thread_id is not None
-    _check_size(asked)  # a branch starts with a copy of another thread
+    if turn.earlier:  # a branch starts with a copy of another thread
+        await give_way()
+    _check_size(asked)
     first = next((m for m in asked if m.role == "user"), asked[0])
     title = as_title(first.content) or as_title(", ".join(file.name for file in first.files))
     if is_named and not lease.own and await ledger.store.get(entry.thread_id, entry.user_id):

@@ -7,6 +7,7 @@ from functools import partial
 from itertools import chain
 from weakref import WeakValueDictionary
 
+from appkit.concurrency.pacing import give_way
 from appkit.concurrency.shares import Shares
 from appkit.core.caller import Caller
 from appkit.core.events import Ended, Event, Waiting
@@ -29,6 +30,7 @@ from appkit.stores.quota import StorageFull
 from appkit.stores.requests import Order
 
 FRESH_SECONDS = 300  # how long after a request its token is taken to be still valid
+MANY_MESSAGES = 1000
 
 
 class RunReader:
@@ -252,7 +254,10 @@ class Runs:
     async def thread(self, thread_id: str, user_id: str) -> Thread | None:
         """A thread can be large, so each user loads only one at a time."""
         async with self._loading.turn(user_id):
-            return await store_call(self._ledger.store.get(thread_id, user_id))
+            thread = await store_call(self._ledger.store.get(thread_id, user_id))
+            if thread and len(thread.messages) > MANY_MESSAGES:
+                await give_way()  # for the caller, who goes through them all
+            return thread
 
     async def newest_branch(self, prefix: str, user_id: str) -> str | None:
         async with self._loading.turn(user_id):

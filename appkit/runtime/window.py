@@ -171,13 +171,13 @@ def writes(dropped: Sequence[Message], tools: Toolset, room: int) -> str:
     for call in (call for message in dropped for call in message.tool_calls):
         tool, result = tools.get(call.name), results[call.id]
         if not tool or tool.effect != "read" or tool.delegates:
-            args = call.args
+            args = call.args_start
             # The result's first line only reports the edit.
             if result.approval and result.approval.args is not None:
-                args = result.approval.args
+                args = to_json(result.approval.args)
                 result = replace(result, content=result.content.partition("\n")[2])
             told = _cut(result, SHORT_CHARS).content.replace(CUT, "…")
-            line = f"- {call.name}({to_json(args)[:SHORT_CHARS]}): {' '.join(told.split())}\n"
+            line = f"- {call.name}({args[:SHORT_CHARS]}): {' '.join(told.split())}\n"
             matters = not tool or tool.mutating or result.disposition == "unknown"
             lines.append((matters, len(lines), line))
     room, shown = max(room, 5 * SHORT_CHARS), []

@@ -58,5 +58,5 @@ class Database(Protocol):
         One of them may have bytes, as its last value.
         """
 
-    async def checkpoint(self) -> None:
-        """Do the work that large writes have left, so that it does not fall to another's commit."""
+    async def write_large(self, size: int, *statements: Statement) -> None:
+        """Write about `size` bytes, and do the work that would else fall to another's commit."""

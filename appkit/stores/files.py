@@ -38,7 +38,6 @@ SMALL_BYTES = 64 << 10  # no more than a message may have, so it need not wait b
 READS_AT_ONCE = 2
 START_GAP_SECONDS = 0.01
 CHUNKS_PER_DELETE = 2
-CHECKPOINT_BYTES = 1 << 20
 CLOCK_SKEW_SECONDS = 3600  # between this machine and a thread store of the user's
 FILES_PER_SWEEP = 100
 MAX_LENT_BYTES = 256 << 20
@@ -52,6 +51,11 @@ _CHUNK = "INSERT INTO file_chunks VALUES ($1, CAST($2 AS INTEGER), $3)"
 _KEEP = f"UPDATE files SET expires_at = NULL WHERE {_OWNED} AND expires_at > 0"
 _HOLD = f"""INSERT INTO thread_files SELECT user_id, $3, id FROM files
     WHERE {_OWNED} AND expires_at IS NULL ON CONFLICT DO NOTHING"""
+# A thread that has a run may be on its way into the store.
+_HOLDERS = """SELECT DISTINCT thread_id FROM thread_files WHERE user_id = $1
+    AND thread_id NOT IN (SELECT thread_id FROM ledger WHERE user_id = $1)"""
+_FELLOW_HOLDERS = f"""{_HOLDERS} AND thread_id <> $2
+    AND file_id IN (SELECT file_id FROM thread_files WHERE user_id = $1 AND thread_id = $2)"""
 _CONDEMN = "UPDATE files SET expires_at = 0, whole = false WHERE"
 _REFUND = """UPDATE stored_bytes SET bytes = bytes - COALESCE(
     (SELECT weight FROM files WHERE id = $1), 0) WHERE user_id = $2"""
@@ -67,13 +71,12 @@ class FileStore:
         self._database, self._quota, self._outside = database, quota, outside
         self._writing, self._reading = asyncio.Lock(), asyncio.Semaphore(READS_AT_ONCE)
         self._starting = asyncio.Lock()
-        self._written = 0  # bytes since the last checkpoint
 
     async def wait_to_start(self, size: int | None) -> None:
-        """Large uploads start a moment apart, since each first fills its buffers in one go."""
+        """Large transfers start a moment apart, since each first fills its buffers in one go."""
         if size is None or size > CHUNK_BYTES:
-            async with self._starting:
-                await asyncio.sleep(START_GAP_SECONDS)
+            await self._starting.acquire()
+            asyncio.get_running_loop().call_later(START_GAP_SECONDS, self._starting.release)
 
     async def put(
         self,
@@ -148,16 +151,26 @@ class FileStore:
 
     async def delete_orphans(self, store: ThreadStore, user_id: str) -> None:
         """Delete the files of threads that were deleted from the store directly."""
-        query = "SELECT DISTINCT thread_id FROM thread_files WHERE user_id = $1"
-        for [thread_id] in await self._database.read(query, user_id):
-            if await store.get(thread_id, user_id) is None:
-                await self._database.write(*self.releasing(user_id, thread_id))
+        await self._release_missing(store, _HOLDERS, user_id)
         await self.delete_condemned(user_id)
+
+    async def release_failed_branches(self, user_id: str, thread_id: str) -> None:
+        """Take a thread's files from any branch of it that an outside store never created."""
+        if self._outside is not None:
+            with suppress(Exception):  # a thread that cannot be read keeps what it holds
+                await self._release_missing(self._outside, _FELLOW_HOLDERS, user_id, thread_id)
 
     async def forget_user(self, user_id: str) -> None:
         self.lent.forget(user_id)
         await self._database.write(*self._lock(user_id), may(f"{_CONDEMN} user_id = $1", user_id))
         await self.delete_condemned(user_id)
+
+    async def _release_missing(
+        self, store: ThreadStore, holders: str, user_id: str, *values: str
+    ) -> None:
+        for [thread_id] in await self._database.read(holders, user_id, *values):
+            if await store.get(thread_id, user_id) is None:
+                await self._database.write(*self.releasing(user_id, thread_id))
 
     async def _write_charged(
         self, user_id: str, weight: int, limit: int, *statements: Statement
@@ -175,16 +188,12 @@ class FileStore:
         raise StorageFull(limit)
 
     async def _write(self, size: int, *statements: Statement) -> None:
-        """Large writes go one at a time, and wait for their own checkpoints."""
+        """Large writes go one at a time."""
         if size <= SMALL_BYTES:
             await self._database.write(*statements)
             return
         async with self._writing:
-            if self._written >= CHECKPOINT_BYTES:
-                await self._database.checkpoint()
-                self._written = 0
-            self._written += size
-            await self._database.write(*statements)
+            await self._database.write_large(size, *statements)
 
     async def _read(self, user_id: str, ref: FileRef) -> AsyncIterator[bytes]:
         query = f"""SELECT data, size FROM files JOIN file_chunks ON file_id = id
@@ -262,6 +271,15 @@ def holding(user_id: str, thread_id: str, messages: Sequence[Message]) -> list[S
         for file in message.files
         for statement in (may(_KEEP, file.id, user_id), may(_HOLD, file.id, user_id, thread_id))
     ]
+
+
+def sharing(user_id: str, thread_id: str, messages: Sequence[Message]) -> list[Statement]:
+    """What makes a thread hold those files of these messages that another thread holds.
+
+    It goes before an outside store takes the messages. If it came after, and a crash in between,
+    the files would be deleted with the other thread.
+    """
+    return [may(_HOLD, file.id, user_id, thread_id) for m in messages for file in m.files]
 
 
 class LentFiles:

@@ -33,7 +33,7 @@ from appkit.errors import (
 from appkit.logs import log
 from appkit.stores import timing
 from appkit.stores.database import Database, Dialect, Statement, Unmet, may, must
-from appkit.stores.files import holding
+from appkit.stores.files import holding, sharing
 from appkit.stores.quota import STORED, Quota, StorageFull, weight
 from appkit.stores.sql import JoinedWrite, joining
 
@@ -131,6 +131,8 @@ class Lease:
             for piece in later:
                 await self.commit(piece, ())
             return
+        if claim.max_stored_bytes and not self.own:
+            guards += sharing(self.entry.user_id, self.entry.thread_id, claim.messages)
         await self._enter(claim, guards, None, ())
         if new:
             await self._store.create(new)

@@ -184,6 +184,7 @@ class Ledger:
         """A thread and what hangs on it. With `idle`, only if it is still so and has no run."""
         guards = [is_free(user_id, thread_id)] if idle else []
         guards += [is_unchanged(idle)] if idle and self._own else []
+        await self.files.release_failed_branches(user_id, thread_id)
         releasing = self.files.releasing(user_id, thread_id)
         token = joining.set(joined := JoinedWrite(self.database, thread_id, [*guards, *releasing]))
         try:

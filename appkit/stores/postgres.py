@@ -157,8 +157,9 @@ class Postgres:
             raise unmet
         self.writable = True
 
-    async def checkpoint(self) -> None:
-        """PostgreSQL does this in a process of its own."""
+    async def write_large(self, size: int, *statements: Statement) -> None:
+        """PostgreSQL makes its checkpoints in a process of its own."""
+        await self.write(*statements)
 
     async def is_at(self, address: PostgresAddress) -> bool:
         """Whether `address` leads to this database, or to a replica or a copy of it."""

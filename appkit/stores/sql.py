@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from appkit.concurrency.pacing import LARGE_BYTES, give_way
 from appkit.core.messages import Message, Thread, ThreadSummary, now
 from appkit.core.notes import Note
 from appkit.core.recent import Recent
@@ -26,9 +27,6 @@ PAGE_CHARS = 500_000
 MIN_CACHED_CHARS = 20_000  # a shorter thread is decoded in under 0.1 ms
 MAX_CACHED_CHARS = 24 << 20
 CACHE_SECONDS = 900
-# Large writes are spaced out, so that other users' turns fit in between.
-LARGE_CHARS = 1_000_000
-CHARS_PER_SECOND = 200_000_000
 
 _SUMMARY = "id, user_id, title, created_at, updated_at"
 _OWNED = "id = $1 AND user_id = $2"
@@ -123,10 +121,10 @@ class SqlThreadStore:
         """Run `change` and `then` in one transaction. Returns False if there is no thread."""
         statements = *(joined.statements if joined else ()), change, *then
         try:
-            if (chars := sum(len(str(row.values[-1])) for row in then)) > LARGE_CHARS:
-                async with self._large_write:
-                    await asyncio.sleep(chars / CHARS_PER_SECOND)
-                    await self._database.write(*statements)
+            if (chars := sum(len(str(row.values[-1])) for row in then)) > LARGE_BYTES:
+                async with self._large_write:  # one at a time, so other commits fit in between
+                    await give_way()
+                    await self._database.write_large(chars, *statements)
             else:
                 await self._database.write(*statements)
         except Unmet as unmet:

@@ -10,7 +10,7 @@ import sqlite3
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
@@ -26,6 +26,9 @@ from appkit.stores.sql import SqlThreadStore
 MAX_QUEUED = 50_000
 MAX_BATCH = 256
 LOCK_SECONDS = 5.0  # for which another process may keep one try waiting
+CHECKPOINT_BYTES = 1 << 20
+
+_CHECKPOINT = "PRAGMA wal_checkpoint(PASSIVE)"
 
 Job = Sequence[Statement]
 Performer = Callable[[sqlite3.Connection, list[Job]], list[Any]]  # a result or an error for each
@@ -58,6 +61,7 @@ class Sqlite:
         self.writable = True
         self._reader, self._writer = _Worker(_read), _Worker(_commit)
         self._copier = _Worker(_read)
+        self._uncopied = 0  # bytes of large writes since the last checkpoint
         self._opened = ExitStack()
         self._rename()
 
@@ -101,9 +105,18 @@ class Sqlite:
             raise
         self.writable = True
 
-    async def checkpoint(self) -> None:
-        """Left to itself, SQLite copies 4 MB at a time in the writer, and every commit waits."""
-        await self._copier.submit([may("PRAGMA wal_checkpoint(PASSIVE)")])
+    async def write_large(self, size: int, *statements: Statement) -> None:
+        """Left to itself, SQLite copies its log in the writer, 4 MB at a time, while all wait."""
+        self._uncopied += size
+        if self._uncopied < CHECKPOINT_BYTES:
+            return await self.write(*statements)
+        self._uncopied = 0
+        try:
+            await self.write(may("PRAGMA wal_autocheckpoint = 0"), *statements)
+            await self._copier.tidy(_CHECKPOINT)
+        finally:
+            # The log starts afresh only if what others have added meanwhile is copied too.
+            await self._writer.tidy(f"PRAGMA wal_autocheckpoint = 1000; {_CHECKPOINT}")
 
     def _rename(self) -> None:
         """Others remember that a name is dead, so each opening has a new one."""
@@ -156,7 +169,14 @@ class _Worker:
         if self._pump:
             await self._pump
         if connection:
-            self._thread.shutdown(wait=False)
+            await in_thread(self._thread.shutdown)
+
+    async def tidy(self, script: str) -> None:
+        """Run SQL between two batches. It is upkeep, so if it fails, it can wait for next time."""
+        if connection := self._connection:
+            with suppress(sqlite3.OperationalError):
+                done = self._thread.submit(connection.executescript, script)
+                await asyncio.shield(asyncio.wrap_future(done))
 
     def submit(self, job: Job) -> asyncio.Future[Any]:
         if self._connection is None or len(self._waiting) >= MAX_QUEUED:

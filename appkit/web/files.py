@@ -50,9 +50,10 @@ async def download(request: web.Request) -> web.StreamResponse:
     if file.recipe is not None:
         return await send_export(request, caller, file.recipe, headers)
     response = web.StreamResponse(headers=headers)
-    response.content_length = file.size
+    response.content_length, store = file.size, _store_of(request)
     try:
-        async with _store_of(request).downloads.turn(caller.user_id):
+        async with store.downloads.turn(caller.user_id):
+            await store.wait_to_start(file.size)
             async for chunk in file.chunks():  # a failure before the first still gets its status
                 await response.prepare(request)
                 await asyncio.wait_for(response.write(chunk), BODY_SECONDS)

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
+from appkit.concurrency.pacing import give_way
 from appkit.concurrency.shares import Shares
 from appkit.core import history
 from appkit.core.messages import MAX_TITLE_CHARS, Message, Thread, ThreadSummary
@@ -181,7 +182,7 @@ async def _write_thread(
         piece += b"," * bool(number) + msgspec.json.encode(message)
         if len(piece) > PIECE_BYTES:
             await response.write(piece)
-            await asyncio.sleep(0)
+            await give_way()
             piece = bytearray()
     await response.write(piece + b"]}")
 

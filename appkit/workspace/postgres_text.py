@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import asyncpg
 from asyncpg.prepared_stmt import PreparedStatement
 
+from appkit.concurrency.pacing import give_way
+
 MAX_REPLY_BYTES = 8 << 20
 QUICK_REPLY_BYTES = 256 << 10
-BYTES_PER_SECOND = 16 << 20  # for the rest
 
 _SHOWN_BYTES = "SELECT pg_size_bytes(current_setting('track_activity_query_size'))"
 _TYPES = """
@@ -33,7 +34,7 @@ else:
 class Meter(asyncio.Protocol):
     """Hangs up once more than `MAX_REPLY_BYTES` have arrived since `received` was reset.
 
-    It takes a large reply slowly, for a few that come at full speed would fill the event loop.
+    It gives way between the reads of a large reply, for a few of those would fill the event loop.
     """
 
     def __init__(self, transport: asyncio.Transport, driver: asyncio.Protocol) -> None:
@@ -53,10 +54,11 @@ class Meter(asyncio.Protocol):
             return
         if self.received > QUICK_REPLY_BYTES and self._transport.is_reading():
             self._transport.pause_reading()
-            asyncio.get_running_loop().call_later(len(data) / BYTES_PER_SECOND, self._resume)
+            self._resuming = asyncio.create_task(self._resume())
         self._driver.data_received(data)
 
-    def _resume(self) -> None:
+    async def _resume(self) -> None:
+        await give_way()
         if not self._transport.is_closing():
             self._transport.resume_reading()
 

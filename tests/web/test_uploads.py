@@ -10,7 +10,7 @@ import pytest
 from appkit import Limits, MemoryThreadStore, ToolContext, create_agent, tool
 from appkit.client import ApiError
 from appkit.core.files import CHUNK_BYTES, MAX_FILE_BYTES
-from appkit.stores import files, timing
+from appkit.stores import files, sqlite, timing
 from appkit.testing import ScriptedModel, call
 from tests.support import sample_files
 from tests.support.restarts import shut_down
@@ -154,6 +154,57 @@ async def test_a_branch_keeps_the_files_of_the_thread_that_it_left(start, databa
     assert await fetch(client, file) == CSV[1]
 
     await client.request("DELETE", f"threads/{branch}")
+    assert await rows() == [0, 0, 0]
+
+
+async def branch_from(client, chat):
+    body = {"input": "Or else?", "previous_response_id": chat.response_id}
+    await client.request("POST", "responses", json=body)
+
+
+@pytest.mark.parametrize("method", ["create", "add_messages"])
+async def test_a_thread_in_a_users_own_store_shares_a_file_from_the_moment_that_it_names_it(
+    start, database, method
+):
+    store, has_stored, has_died = MemoryThreadStore(), asyncio.Event(), asyncio.Event()
+    client = await start(url=database.url, thread_store=store)
+    chat = await client.ask("Hi", files=[file := await client.upload(CSV)])
+    await client.ask("Go on.", thread_id=chat.thread_id)
+    other, write = await client.ask("Hi"), getattr(store, method)
+
+    async def last_before_a_crash(*arguments):
+        stored = await write(*arguments)
+        has_stored.set()
+        await has_died.wait()
+        return stored
+
+    setattr(store, method, last_before_a_crash)
+    sharing = asyncio.create_task(
+        branch_from(client, chat)
+        if method == "create"
+        else client.ask(files=[file], thread_id=other.thread_id)
+    )
+    await has_stored.wait()
+    await client.request("DELETE", f"threads/{chat.thread_id}")
+    has_died.set()
+    await sharing
+
+    assert await fetch(client, file) == CSV[1]
+
+
+async def test_a_branch_that_a_users_own_store_refused_keeps_no_file(start, database, rows):
+    client = await start(url=database.url, thread_store=(store := MemoryThreadStore()))
+    chat = await client.ask("Hi", files=[CSV])
+    await client.ask("Go on.", thread_id=chat.thread_id)
+
+    async def refuse(thread):
+        raise ConnectionError
+
+    store.create = refuse
+    with pytest.raises(ApiError):
+        await branch_from(client, chat)
+    await client.request("DELETE", f"threads/{chat.thread_id}")
+
     assert await rows() == [0, 0, 0]
 
 
@@ -314,7 +365,7 @@ async def test_a_large_file_does_not_pile_up_in_sqlites_log_for_another_commit_t
     file = await client.upload(("a.bin", LARGE[1] * 2))
     await client.request("DELETE", f"files/{file.id}")
 
-    assert (tmp_path / "threads.db-wal").stat().st_size < 3 * files.CHECKPOINT_BYTES
+    assert (tmp_path / "threads.db-wal").stat().st_size < 3 * sqlite.CHECKPOINT_BYTES
 
 
 REFUSED = {

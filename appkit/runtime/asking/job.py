@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import msgspec
 from msgspec.structs import replace
 
+from appkit.concurrency.pacing import give_way
 from appkit.core import history, notes
 from appkit.core.events import Text, Thinking, Trimmed
 from appkit.core.messages import Message, Usage, aside_id
@@ -95,6 +96,8 @@ class ModelJob(Job):
         budget = known = windows.budget(key, run_id)
         messages, trimmed = await self._fitted(whole, budget, request.tools)
         while True:
+            if len(messages) < len(whole):  # so what is left fills the window
+                await give_way()
             self._call = call = self._new_call((Thinking,) if self._is_typed else ALL)
             try:
                 finish = await call.make(replace(request, messages=messages), trimmed)
@@ -151,6 +154,7 @@ class ModelJob(Job):
 
         async def ask(request: ModelRequest) -> str:
             nonlocal model
+            await give_way()
             call = self._new_call(())
             try:
                 finish, model = await call.make(request), call.model
@@ -162,6 +166,7 @@ class ModelJob(Job):
                     recorder.add(Message("system", "", aside_id(), usage=call.spent))
             return "" if finish.reason == "content_filter" else call.text
 
+        await give_way()
         try:
             made = await summaries.summarise(messages, self._conversation.summary, budget, ask)
         except AppKitError as error:

@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from appkit.core.messages import Message
 from appkit.core.model import ModelRequest
 from appkit.core.notes import Summarised
-from appkit.core.text import to_json
 from appkit.core.tools import Toolset
 from appkit.errors import ContextTooLong, ModelError
 from appkit.runtime import window
@@ -92,7 +91,7 @@ def _first_to_keep(messages: Sequence[Message], done: int, budget: int) -> int:
 def _told(message: Message) -> str:
     if message.role == "tool":
         return f"Result: {message.content[:RESULT_CHARS]}"
-    calls = (f"Called {c.name}({to_json(c.args)[:RESULT_CHARS]})" for c in message.tool_calls)
+    calls = (f"Called {c.name}({c.args_start})" for c in message.tool_calls)
     files = (f"Attached {file.name} ({file.id})" for file in message.files)
     return "\n".join([f"{message.role.title()}: {message.content}", *calls, *files])
 

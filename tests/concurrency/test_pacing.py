@@ -1,0 +1,71 @@
+"""Heavy work takes turns, and leaves the event loop and the database to light work in between."""
+
+import asyncio
+import sqlite3
+
+from msgspec.structs import replace
+
+from appkit import Message, SqliteThreadStore, Thread
+from appkit.concurrency.pacing import give_way
+from appkit.core import history
+from appkit.core.messages import ToolCall, now
+from appkit.stores import sqlite
+
+
+async def test_each_round_of_the_loop_has_one_piece_of_heavy_work_at_most():
+    order = []
+
+    async def heavy(name):
+        for _ in range(3):
+            await give_way()
+            order.append(name)
+
+    work = asyncio.gather(*map(heavy, "abc"))
+    while not work.done():
+        order.append(" ")
+        await asyncio.sleep(0)
+
+    assert "".join(order).split() == [*"abc"] * 3
+
+
+async def test_work_that_is_cancelled_or_fails_passes_its_turn_on():
+    async def heavy():
+        await give_way()
+        waiting.cancel()
+        raise ValueError
+
+    failing, waiting = asyncio.create_task(heavy()), asyncio.create_task(heavy())
+
+    await asyncio.wait_for(give_way(), 5)
+    await asyncio.wait_for(give_way(), 5)
+
+    assert isinstance(failing.exception(), ValueError) and waiting.cancelled()
+
+
+def test_a_call_is_measured_again_once_its_arguments_are_replaced():
+    call = ToolCall("1", "count", {"text": "x" * 100_000})
+    assert history.chars([Message("assistant", "", tool_calls=(call,))]) > len(call.args_start)
+
+    edited = replace(call, args={"text": "x"})
+
+    assert (edited.chars, edited.args_start) == (call.chars - 99_999, '{"text":"x"}')
+
+
+async def test_a_large_commit_leaves_the_copying_of_sqlites_log_to_another_thread(
+    tmp_path, monkeypatch
+):
+    path, commit, copied = tmp_path / "threads.db", sqlite._commit, []
+
+    def watched(connection: sqlite3.Connection, jobs):
+        before, results = path.stat().st_size, commit(connection, jobs)
+        copied.append(path.stat().st_size - before)
+        return results
+
+    monkeypatch.setattr(sqlite, "_commit", watched)
+    async with SqliteThreadStore(path) as store:
+        await store.create(Thread("t", "ann", "", now(), now(), [Message("user", "x" * 5_000_000)]))
+        assert (copied, path.stat().st_size > 5_000_000) == ([0], True)
+
+        for _ in range(50):  # small commits still keep the log short themselves
+            await store.add_messages("t", "ann", [Message("user", "x" * 100_000)])
+        assert any(copied)
