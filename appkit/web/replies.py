@@ -44,6 +44,12 @@ class Refusal(NamedTuple):
     field: str | None
     headers: Mapping[str, str]
 
+    @property
+    def message(self) -> str:
+        """The text for a client that shows nothing else. A decoder's own does not say where."""
+        is_bare = self.field and self.text.startswith(("Expected ", "Invalid enum "))
+        return f"{self.field}: {self.text}" if is_bare else self.text
+
     def renamed(self, names: Mapping[str, str]) -> "Refusal":
         return self._replace(field=names.get(self.field or "", self.field))
 
@@ -79,7 +85,7 @@ def our_error(request: web.Request, refusal: Refusal) -> web.Response:
 
 def openai_error(request: web.Request, refusal: Refusal) -> web.Response:
     kind = "invalid_request_error" if refusal.status < 500 else "server_error"
-    error = {"message": refusal.text, "type": kind, "param": refusal.field, "code": None}
+    error = {"message": refusal.message, "type": kind, "param": refusal.field, "code": None}
     return refusal.reply({"error": error})
 
 

@@ -46,6 +46,8 @@ def _nested(tokens: Sequence[Token], budget: Budget) -> Element:
 
 def _opened(token: Token) -> Element:
     match token.type:
+        case "link_open" if not token.attrs["href"]:  # it would reload the page
+            return ["span", {}]
         case "link_open":
             return ["a", token.attrs]
         case "list_item_open":  # its mark is text, so that no browser renumbers or clips it
@@ -71,7 +73,7 @@ def _leaf(token: Token, budget: Budget) -> Node:
             return mathml(token.content, token.block) or ["code", {}, token.markup]
         case "image":  # fetching it would send whatever the model put in its address to a stranger
             address = str(token.attrs["src"])
-            return ["a", {"href": address}, token.content or address]
+            return ["a", {"href": address}, token.content or address] if address else token.content
     return token.content
 
 

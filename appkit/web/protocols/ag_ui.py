@@ -149,7 +149,7 @@ async def run_agent(request: web.Request) -> web.StreamResponse:
 
 
 def error_reply(request: web.Request, refusal: Refusal) -> web.Response:
-    return refusal.reply(_error(refusal.text, str(refusal.status)))
+    return refusal.reply(_error(refusal.message, str(refusal.status)))
 
 
 async def _has_new_message(

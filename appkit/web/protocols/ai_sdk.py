@@ -91,6 +91,7 @@ class ChatRequest(Camel):
     id: Annotated[Id, Meta(min_length=1)]
     messages: Annotated[list[_Message], Meta(min_length=1), BOUNDED]
     # These come from the transport's `body`.
+    agent: Id | None = None
     system: str | None = None
     inputs: dict[str, Any] | None = None
     tools: dict[str, _Tool] | None = None
@@ -98,7 +99,7 @@ class ChatRequest(Camel):
     def submission(self, agent: str | None) -> Submission:
         return Submission(
             messages=[item for message in self.messages for item in _decode(message)],
-            agent=agent,
+            agent=agent or self.agent,
             conversation=self.id,
             attended=True,
             instructions=self.system or "",
@@ -160,7 +161,7 @@ async def resume(request: web.Request) -> web.StreamResponse:
 
 def error_reply(request: web.Request, refusal: Refusal) -> web.Response:
     """The client makes the whole body its error's message."""
-    return web.Response(text=refusal.text, status=refusal.status, headers=refusal.headers)
+    return web.Response(text=refusal.message, status=refusal.status, headers=refusal.headers)
 
 
 class _Encoder(UiEncoder):

@@ -124,7 +124,9 @@ async def listen(request: web.Request) -> web.Response:
 
 def error_reply(request: web.Request, refusal: Refusal) -> web.Response:
     error = {"code": _INVALID_REQUEST if refusal.status < 500 else _INTERNAL}
-    return refusal.reply({"jsonrpc": "2.0", "id": None, "error": error | {"message": refusal.text}})
+    return refusal.reply(
+        {"jsonrpc": "2.0", "id": None, "error": error | {"message": refusal.message}}
+    )
 
 
 def _check_version(request: web.Request, rpc: Rpc) -> web.Response | None:

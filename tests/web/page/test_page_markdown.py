@@ -123,6 +123,12 @@ def test_what_is_not_markup_stays_as_it_was_written(text):
     assert not found(text, "math") + found(text, "a")
 
 
+def test_a_link_with_no_address_is_text():
+    text = "[a]() and ![b]()"
+
+    assert (shown(text), found(text, "a")) == ("a and b", [])
+
+
 def test_a_backslash_that_is_meant_as_an_escape_is_one():
     assert shown(r"2 \* 3, \*a\*, my\_name, C:\\temp\\a") == r"2 * 3, *a*, my_name, C:\temp\a"
     assert shown(r"**C:\temp\** is full") == "C:\\temp\\ is full"
