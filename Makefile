@@ -23,7 +23,7 @@ test-recent: $(RECENT_PYTHON)
 test-local: $(VENV)/.dev
 	$(BIN)/pytest -m local_model $(ARGS)
 
-test-package: $(VENV)/.dev
+test-package: $(VENV)/.dev $(RECENT_PYTHON)
 	PATH="$$PATH:$(CURDIR)/$(dir $(RECENT_PYTHON))" $(BIN)/pytest -m package $(ARGS)
 
 test-spark: $(VENV)/.dev $(VENV)/.test-spark
@@ -47,15 +47,14 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 
-$(RECENT_PYTHON):
-	@if found=$$(python$(RECENT) -c 'import sys; print(sys.executable)' 2>/dev/null); then \
-		mkdir -p $(@D) && ln -sf "$$found" $@; \
-	elif command -v micromamba >/dev/null; then \
-		micromamba create --yes --quiet --prefix "$(CURDIR)/.python$(RECENT)" \
-			--override-channels --channel conda-forge python=$(RECENT); \
-	else \
-		echo "This needs python$(RECENT) on PATH, or micromamba to install it." >&2; exit 1; \
-	fi
+$(RECENT_PYTHON): | $(VENV)/.test-conda
+	if found=$$(python$(RECENT) -c 'import sys; print(sys.executable)' 2>/dev/null); \
+	then mkdir -p $(@D) && ln -sf "$$found" $@; \
+	else $(BIN)/python .ci/conda_forge.py "$(CURDIR)/.python$(RECENT)" python=$(RECENT); fi
+
+# For `.ci/run`, on a machine whose own Node.js is too old for the clients that are tested.
+.node/bin/node: | $(VENV)/.test-conda
+	$(BIN)/python .ci/conda_forge.py "$(CURDIR)/.node" nodejs=22
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
@@ -64,7 +63,7 @@ $(VENV)/.base: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable ".[charts]"
 	touch $@
 
-$(VENV)/.local $(VENV)/.dev $(VENV)/.test-spark: $(VENV)/.%: pyproject.toml | $(BIN)/pip
+$(VENV)/.local $(VENV)/.dev $(VENV)/.test-conda $(VENV)/.test-spark: $(VENV)/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable ".[$*]"
 	touch $@
 
