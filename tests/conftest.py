@@ -9,9 +9,10 @@ from hypothesis import HealthCheck, settings
 
 from appkit import AgentDefinition, Agents, Server, create_app
 from appkit.stores import timing
-from appkit.testing import serving
+from appkit.testing import ScriptedModel, serving
 from tests.standin.models import Models
 from tests.standin.responses import Responses
+from tests.standin.sql import Warehouse
 from tests.standin.workspace import Workspace
 
 pytest_plugins = [
@@ -21,6 +22,7 @@ pytest_plugins = [
     "tests.support.families",
     "tests.support.mlflow_server",
     "tests.support.postgres",
+    "tests.support.processes",
     "tests.support.restarts",
     "tests.support.writes",
 ]
@@ -64,13 +66,25 @@ def logs():
 
 
 @pytest.fixture
+def model():
+    """A model in the test's own process, with no replies yet."""
+    return ScriptedModel()
+
+
+@pytest.fixture
 def models():
+    """The models that the stand-in workspace serves."""
     return Models()
 
 
 @pytest.fixture
 def responses():
     return Responses()
+
+
+@pytest.fixture
+def warehouse():
+    return Warehouse()
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import pandas
 import pytest
 
 from appkit import create_agent
-from tests.standin.sql import WAREHOUSE_ID, Warehouse
+from tests.standin.sql import WAREHOUSE_ID
 from tests.support.evals import Puppet, eval_file, evals, run_json, verdicts
 from tests.support.projects import write
 
@@ -25,11 +25,6 @@ def inputs(*said):
 def line(reply, *said):
     row = {"inputs": inputs(*said), "expectations": {"reply": reply}, "weight": float("nan")}
     return json.dumps(row, ensure_ascii=False)
-
-
-@pytest.fixture
-def warehouse():
-    return Warehouse()
 
 
 @pytest.fixture

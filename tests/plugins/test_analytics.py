@@ -10,15 +10,10 @@ from appkit import Agents, Analytics, ConfigError, Limits, Server, create_app, r
 from appkit.testing import serving
 from appkit.workspace import statements
 from appkit.workspace.client import Workspace
-from tests.standin.sql import WAREHOUSE_ID, Warehouse
+from tests.standin.sql import WAREHOUSE_ID
 from tests.support.toolcalls import agent_with, failure, output, result, signed_in, start
 
 QUERY = "analytics.query"
-
-
-@pytest.fixture
-def warehouse():
-    return Warehouse()
 
 
 @pytest.fixture

@@ -39,11 +39,6 @@ async def save(client, model, *said):
 
 
 @pytest.fixture
-def model():
-    return ScriptedModel()
-
-
-@pytest.fixture
 def start(serve, database, model):
     def start(agents=None, **options):
         settings = {"database_url": database.url}

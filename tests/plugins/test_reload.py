@@ -7,9 +7,10 @@ import py_compile
 import pytest
 
 import appkit
-from appkit import Agents, ConfigError, Plugin, Server, create_agent, create_app, tool
+from appkit import Agents, ConfigError, Server, create_agent, create_app, tool
 from appkit.testing import ScriptedModel, call, serving
 from tests.standin.models import CLAUDE, says, text_of
+from tests.support.agents import Watched
 from tests.support.chats import outputs
 from tests.support.processes import server_process
 from tests.support.projects import write
@@ -67,15 +68,6 @@ async def test_registered_agents_outlast_reloads_and_faults_change_nothing(serve
 async def test_the_life_cycle_and_the_api_from_within():
     steps = []
 
-    class Counted(Plugin):
-        name = "counted"
-
-        async def setup(self, app):
-            steps.append("setup")
-
-        async def shutdown(self):
-            steps.append("shutdown")
-
     @tool
     def look() -> list:
         return [appkit.agents.list(), appkit.agents.get_default()]
@@ -88,7 +80,7 @@ async def test_the_life_cycle_and_the_api_from_within():
         steps.append("ready")
         await appkit.agents.register("late", create_agent(instructions="", tools=[look, threads]))
 
-    app = create_app(plugins=[Server(), Agents(), Counted()], on_ready=ready)
+    app = create_app(plugins=[Server(), Agents(), Watched(steps)], on_ready=ready)
     async with serving(app, model=ScriptedModel([call("look"), call("threads")], "")) as client:
         assert outputs(await client.ask("Go")) == ['[["late"],"late"]', '["Go"]']
 

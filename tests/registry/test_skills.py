@@ -7,18 +7,13 @@ import pytest
 from appkit import ConfigError
 from appkit.client import ApiError
 from appkit.registry.skills import library
-from appkit.testing import ScriptedModel, call
+from appkit.testing import call
 from tests.support.chats import outputs
 from tests.support.projects import write
 
 
 def skill(name, body="Steps.", extra=""):
     return f"---\nname: {name}\ndescription: About {name}.\n{extra}---\n{body}"
-
-
-@pytest.fixture
-def model():
-    return ScriptedModel()
 
 
 @pytest.fixture

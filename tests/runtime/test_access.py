@@ -5,14 +5,15 @@ import re
 import pytest
 from aiohttp import web
 
-from appkit import create_agent
 from appkit.client import ApiError, Client
 from appkit.errors import ConfigError
 from appkit.testing import ScriptedModel, call
 from tests.standin.workspace import WHO, refuse, token_of
+from tests.support.agents import agent
 from tests.support.chats import outputs
 from tests.support.company import asking
 from tests.support.projects import write
+from tests.support.toolcalls import signed_in
 
 ME = "/api/2.0/preview/scim/v2/Me"
 
@@ -41,14 +42,6 @@ class Directory:
 @pytest.fixture
 def services():
     return [Directory()]
-
-
-def agent(*replies, **options):
-    return create_agent(instructions="", model=ScriptedModel(*replies), **options)
-
-
-def signed_in(client, user):
-    return client.as_user(user, token_of(user))
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 from appkit import ApprovalPolicy, ConfigError, Limits, MemoryThreadStore, create_agent, tool
 from appkit.client import ApiError
 from appkit.testing import ScriptedModel, call
-from tests.support.chats import PENDING, outputs, transcript
+from tests.support.chats import PENDING, items, outputs, transcript
 from tests.support.writes import DENIED, TIMED_OUT, UNKNOWN
 
 
@@ -28,7 +28,7 @@ async def test_an_approved_call_runs_once(start, writes):
     pending = await chat.until(PENDING)
 
     assert writes.started == []
-    assert pending["call_id"] == chat.events[1]["item"]["call_id"]
+    assert [item["call_id"] for item in items(chat, "function_call")] == [pending["call_id"]]
     shown = {key: pending[key] for key in ("stream_id", "tool_name", "args", "annotations")}
     assert shown == {
         "stream_id": chat.stream_id,

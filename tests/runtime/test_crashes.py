@@ -4,7 +4,7 @@ import asyncio
 import resource
 import signal
 import sqlite3
-from contextlib import AsyncExitStack, closing
+from contextlib import closing
 from itertools import count, cycle, pairwise
 
 import pytest
@@ -13,7 +13,7 @@ from appkit.client import ApiError
 from appkit.core.history import OUTCOME_UNKNOWN
 from tests.support.chats import DELTA, PENDING, kinds, lines, outputs, resumed
 from tests.support.postgres import Postgres, eventually
-from tests.support.processes import server_process, spawn
+from tests.support.processes import spawn
 from tests.support.projects import write
 
 TOKEN = "token-of-ann-" + "0" * 20
@@ -63,17 +63,9 @@ SERVER = """
 
 
 @pytest.fixture
-async def start(tmp_path):
-    """With `after`, the new process takes that one's port."""
-
-    async def run(url, after=None, **env):
-        port = ("--port", str(after.client.url.port)) if after else ()
-        process = server_process(tmp_path, *port, env={"APPKIT_DATABASE_URL": url, **env})
-        return await stack.enter_async_context(process)
-
+def start(spawn_server, tmp_path):
     write(tmp_path, {"server/server.py": SERVER})
-    async with AsyncExitStack() as stack:
-        yield run
+    return spawn_server
 
 
 @pytest.fixture

@@ -9,18 +9,15 @@ from contextlib import ExitStack
 
 import pytest
 
-from appkit import Limits, MemoryThreadStore, create_agent, tool
+from appkit import Limits, MemoryThreadStore, tool
 from appkit.client import ApiError
 from appkit.concurrency import shares, workers
 from appkit.runtime import opening
-from appkit.testing import ScriptedModel, call
+from appkit.testing import call
 from appkit.web import connections, threads
+from tests.support.agents import agent
 
 JSON = {"Content-Type": "application/json"}
-
-
-def agent(*replies, **options):
-    return create_agent(instructions="", model=ScriptedModel(*replies), **options)
 
 
 async def raw(client, data):

@@ -4,10 +4,11 @@ import asyncio
 
 import pytest
 
-from appkit import Hooks, Refused, ToolContext, create_agent, run_agent, tool
+from appkit import Hooks, Refused, ToolContext, run_agent, tool
 from appkit.client import ApiError
 from appkit.core.events import Text
-from appkit.testing import ScriptedModel, call
+from appkit.testing import call
+from tests.support.agents import agent
 from tests.support.chats import outputs
 from tests.support.company import asking
 from tests.support.redaction import CARD, Redact
@@ -16,10 +17,6 @@ from tests.support.redaction import CARD, Redact
 @tool(effect="read")
 def card_on_file() -> dict:
     return {"card": CARD}
-
-
-def agent(*replies, **options):
-    return create_agent(instructions="", model=ScriptedModel(*replies), **options)
 
 
 class Diary(Hooks):

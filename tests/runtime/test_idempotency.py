@@ -14,11 +14,6 @@ KEY = {"Idempotency-Key": "k"}
 
 
 @pytest.fixture
-def model():
-    return ScriptedModel()
-
-
-@pytest.fixture
 def start(serve, database, model):
     def run(ephemeral=False):
         tools = [tool(lambda: "pong", name="ping")]

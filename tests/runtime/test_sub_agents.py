@@ -11,18 +11,14 @@ from appkit import (
     ModelError,
     ToolContext,
     Usage,
-    create_agent,
     tool,
 )
 from appkit.client import Chat
 from appkit.testing import ScriptedModel, call
-from tests.support.chats import PENDING, outputs, transcript
+from tests.support.agents import agent
+from tests.support.chats import PENDING, items, outputs, transcript
 from tests.support.projects import write
 from tests.support.writes import DENIED, TIMED_OUT, Writes
-
-
-def agent(*replies, **options):
-    return create_agent(instructions="Help.", model=ScriptedModel(*replies), **options)
 
 
 def parent_of(child, *, times=1):
@@ -51,11 +47,12 @@ async def test_a_child_works_apart_as_the_same_user(serve):
     ]
 
     assert [m.content for m in child.model.requests[0].messages] == ["Do it"]
-    assert parent.model.requests[0].tools.get("agent-child").description == "Help."
-    origin = {"agent": "child", "parent_call_id": chat.events[1]["item"]["call_id"]}
+    assert parent.model.requests[0].tools.get("agent-child").description == "Be brief."
+    delegation, inner_call = items(chat, "function_call")
+    origin = {"agent": "child", "parent_call_id": delegation["call_id"]}
     [said] = [e for e in chat.events if e["type"] == "appkit.subagent.delta"]
     assert said["delta"] == "Found." and origin.items() <= said.items()
-    assert origin.items() <= chat.events[3]["item"].items()
+    assert origin.items() <= inner_call.items()
     assert chat.usage["total_tokens"] == 7
     assert len((await client.thread(chat.thread_id))["messages"]) == 4
 

@@ -13,7 +13,6 @@ from appkit import (
     RunFailed,
     ToolContext,
     Usage,
-    create_agent,
     mcp_server,
     run_agent,
     run_agent_sync,
@@ -23,16 +22,13 @@ from appkit.client import ApiError
 from appkit.core.history import OUTCOME_UNKNOWN
 from appkit.core.model import ServiceError
 from appkit.runtime import window
-from appkit.testing import ScriptedModel, call
+from appkit.testing import call
+from tests.support.agents import agent
 from tests.support.chats import kinds, outputs
 from tests.support.writes import DENIED, Writes
 
 # Not the address of the tests' workspace, for which the app would first load the SDK and log in.
 CLOSED_PORT = "http://localhost:1/mcp"
-
-
-def agent(*replies, **options):
-    return create_agent(instructions="", model=ScriptedModel(*replies), **options)
 
 
 def fitting(chars, reply="Fine."):

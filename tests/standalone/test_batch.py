@@ -25,7 +25,6 @@ from appkit import (
     Finish,
     Hooks,
     ModelError,
-    Plugin,
     Refused,
     RunResult,
     ToolContext,
@@ -42,6 +41,7 @@ from appkit.standalone import batch, pacing
 from appkit.testing import ScriptedModel, call
 from tests.standin.mcp import READ_ONLY, Mcp
 from tests.standin.models import CLAUDE, calls, says, text_of
+from tests.support.agents import Watched
 from tests.support.machine import REPOSITORY
 from tests.support.mcp_agents import agent_of
 from tests.support.projects import write
@@ -101,18 +101,9 @@ async def test_results_keep_their_order_and_a_slow_row_holds_up_no_others():
 async def test_the_agent_and_its_plugins_are_prepared_once():
     steps = []
 
-    class Counted(Plugin):
-        name = "counted"
-
-        async def setup(self, app):
-            steps.append("setup")
-
-        async def shutdown(self):
-            steps.append("shutdown")
-
     definition = agent(tools=lambda plugins: steps.append("tools") or [])
 
-    await run_batch(definition, ["a"] * 5, concurrency=1, plugins=[Counted()])
+    await run_batch(definition, ["a"] * 5, concurrency=1, plugins=[Watched(steps)])
 
     assert steps == ["setup", "tools", "shutdown"]
 

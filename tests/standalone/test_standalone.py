@@ -35,12 +35,9 @@ from appkit import (
 from appkit.runtime.stream import Stream
 from appkit.testing import ScriptedModel, call
 from tests.standin.models import CLAUDE, delta, says
+from tests.support.agents import agent
 from tests.support.machine import REPOSITORY
 from tests.support.projects import write
-
-
-def agent(*replies, **options):
-    return create_agent(instructions="Hi.", model=ScriptedModel(*replies), **options)
 
 
 class Tally(Plugin):

@@ -18,11 +18,6 @@ from tests.support.writes import Writes
 
 
 @pytest.fixture
-def model():
-    return ScriptedModel()
-
-
-@pytest.fixture
 def closed():
     return []
 

@@ -5,7 +5,6 @@ import io
 import os
 import subprocess
 import tarfile
-from contextlib import AsyncExitStack
 from itertools import count
 
 import pytest
@@ -15,7 +14,6 @@ from appkit.core.history import OUTCOME_UNKNOWN
 from appkit.runtime.steps import NOT_RUN
 from tests.support.chats import DELTA, PENDING, kinds, lines, outputs, resumed
 from tests.support.machine import REPOSITORY, need
-from tests.support.processes import server_process
 from tests.support.projects import write
 
 FORMAT_1 = "1429069"
@@ -72,18 +70,13 @@ def released(tmp_path_factory):
 
 
 @pytest.fixture
-async def start(tmp_path):
-    async def run(url, env=None):
-        process = server_process(tmp_path, env={"APPKIT_DATABASE_URL": url, **(env or {})})
-        return await stack.enter_async_context(process)
-
+def start(spawn_server, tmp_path):
     write(tmp_path, {"server/server.py": SERVER})
-    async with AsyncExitStack() as stack:
-        yield run
+    return spawn_server
 
 
 async def test_what_it_stored_opens_whole_and_can_be_continued(start, database, released):
-    old = await start(database.url, released)
+    old = await start(database.url, **released)
     paid = await old.client.ask("pay", approve=True)
     await old.client.ask("\0 é 😀", thread_id=paid.thread_id)
     full = await old.client.ask("fill")
@@ -119,7 +112,7 @@ async def test_what_it_stored_opens_whole_and_can_be_continued(start, database, 
 
 
 async def test_it_works_through_the_migration_and_sees_no_notes(start, database, released):
-    old = await start(database.url, released)
+    old = await start(database.url, **released)
     migrated = asyncio.Event()
 
     async def converse(client):
@@ -149,7 +142,7 @@ async def test_it_works_through_the_migration_and_sees_no_notes(start, database,
 
 
 async def test_a_waiting_run_whose_thread_it_has_used_ends(start, database, released):
-    old = await start(database.url, released)
+    old = await start(database.url, **released)
     new = await start(database.url)
     chat = await new.client.chat("pay")
     pending = await chat.until(PENDING)
@@ -165,7 +158,7 @@ async def test_a_waiting_run_whose_thread_it_has_used_ends(start, database, rele
 
 
 async def test_on_postgresql_each_version_reaches_the_others_runs(start, database_url, released):
-    old = await start(database_url, released)
+    old = await start(database_url, **released)
     new = await start(database_url)
     for holder, other in (old, new), (new, old):
         talking = await holder.client.chat("talk")
@@ -190,7 +183,7 @@ async def test_on_postgresql_each_version_reaches_the_others_runs(start, databas
 async def test_on_postgresql_its_dead_run_gets_an_ending_and_keeps_its_text(
     start, database_url, released
 ):
-    old = await start(database_url, released)
+    old = await start(database_url, **released)
     new = await start(database_url)
     await (chat := await old.client.chat("talk")).until(DELTA)
     await (await resumed(new.client, chat.stream_id)).until(DELTA)
@@ -215,7 +208,7 @@ async def test_on_postgresql_its_dead_run_gets_an_ending_and_keeps_its_text(
 async def test_on_postgresql_its_dead_runs_calls_are_closed_and_on_record(
     start, database_url, released, message, results
 ):
-    old = await start(database_url, released)
+    old = await start(database_url, **released)
     new = await start(database_url)
     await anext(chat := await old.client.chat(message))
     chat = await resumed(new.client, chat.stream_id)

@@ -16,6 +16,12 @@ def outputs(chat):
     return [call.output for call in chat.tool_calls]
 
 
+def items(chat, kind):
+    """The finished items of one type, such as `function_call`."""
+    done = (event["item"] for event in chat.events if event["type"] == "response.output_item.done")
+    return [item for item in done if item["type"] == kind]
+
+
 def transcript(chat):
     """All that a reader saw, a line for each thing said, called, returned, asked and decided."""
     story, saying = [], None
@@ -56,6 +62,10 @@ def _line(event):
 
 async def resumed(client, stream_id, after=-1):
     return Chat(client, await client.open("GET", f"streams/{stream_id}", params={"after": after}))
+
+
+async def threads(client):
+    return (await client.request("GET", "threads"))["threads"]
 
 
 async def lines(client, thread_id):

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 REPOSITORY = Path(__file__).parents[2]
+CLIENTS = REPOSITORY / "tests/clients"
 
 
 def need(program, path=None):

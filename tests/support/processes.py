@@ -3,7 +3,7 @@
 import asyncio
 import os
 import sys
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 
 import pytest
 
@@ -70,3 +70,16 @@ async def server_process(root, *args, env=None):
     finally:
         await server.kill()
         await reader
+
+
+@pytest.fixture
+async def spawn_server(tmp_path):
+    """Serves `tmp_path` on a database. With `after`, the new process takes that one's port."""
+
+    async def start(url, after=None, **env):
+        port = ("--port", str(after.client.url.port)) if after else ()
+        process = server_process(tmp_path, *port, env={"APPKIT_DATABASE_URL": url, **env})
+        return await stack.enter_async_context(process)
+
+    async with AsyncExitStack() as stack:
+        yield start

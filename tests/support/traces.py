@@ -1,11 +1,4 @@
-"""Agents to trace, and their traces in a form that a test can compare whole."""
-
-from appkit import create_agent
-from appkit.testing import ScriptedModel
-
-
-def agent(*replies, **options):
-    return create_agent(instructions="Be brief.", model=ScriptedModel(*replies), **options)
+"""Traces in a form that a test can compare whole."""
 
 
 def tree(trace, parent=None):

@@ -20,9 +20,10 @@ from appkit.testing import call
 from appkit.tracing import tracer
 from tests.standin.mlflow import CLASSIC, IN_CATALOG, PLACE, Mlflow
 from tests.standin.models import CLAUDE, says
+from tests.support.agents import agent
 from tests.support.processes import server_process
 from tests.support.projects import write
-from tests.support.traces import agent, tree
+from tests.support.traces import tree
 
 
 @tool

@@ -10,7 +10,8 @@ import pytest
 from appkit import run_agent, tool
 from appkit.testing import call
 from tests.standin.mlflow import IN_CATALOG, Mlflow
-from tests.support.traces import agent, tree
+from tests.support.agents import agent
+from tests.support.traces import tree
 
 HEAD = """
 import asyncio

@@ -4,6 +4,7 @@ import pytest
 
 from appkit import create_agent, tool
 from tests.standin.models import CLAUDE, DONE, calls, delta, says, text_of
+from tests.support.chats import items
 
 
 @tool
@@ -24,7 +25,7 @@ async def test_a_turn_with_a_tool_event_by_event(client, models):
 
     chat = await client.ask("Weather?")
 
-    stream, call_id = chat.stream_id, chat.events[4]["item"]["call_id"]
+    stream, call_id = chat.stream_id, items(chat, "function_call")[0]["call_id"]
 
     def both(index, kind, prefix, **fields):
         item = {"type": kind, "id": f"{prefix}_{stream[:-6]}{index:06x}", "call_id": call_id}

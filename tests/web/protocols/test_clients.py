@@ -12,14 +12,12 @@ from appkit import Finish, ModelError, ToolContext, Usage, create_agent, tool
 from appkit.core.events import Thinking
 from appkit.testing import ScriptedModel, call
 from tests.standin.mlflow import CLASSIC, Mlflow
-from tests.support.machine import REPOSITORY, need
+from tests.support.machine import CLIENTS, need
 from tests.support.protocols import heard, search
 from tests.support.restarts import shut_down
-from tests.support.writes import Writes
 
 pytestmark = pytest.mark.clients
 
-CLIENTS = REPOSITORY / "tests/clients"
 # None of them may report to its maker.
 QUIET = {
     "LANGSMITH_TRACING": "false",
@@ -60,16 +58,6 @@ def python(*args, **env):
 
 def node(*args):
     return run(need("node"), "drive.js", *args)
-
-
-@pytest.fixture
-def model():
-    return ScriptedModel()
-
-
-@pytest.fixture
-def writes():
-    return Writes()
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ from appkit import (
 from appkit.core.events import Thinking
 from appkit.testing import ScriptedModel, call
 from tests.standin.mlflow import CLASSIC, Mlflow
+from tests.support.chats import threads
 from tests.support.protocols import AgUi, AiSdk, frames, heard, pick, search
 from tests.support.writes import Writes
 
@@ -67,11 +68,6 @@ class Talk:
 
 
 @pytest.fixture
-def model():
-    return ScriptedModel()
-
-
-@pytest.fixture
 async def ann(serve, model):
     return (await serve(create_agent(instructions="", model=model, tools=[look]))).as_user("ann")
 
@@ -79,10 +75,6 @@ async def ann(serve, model):
 @pytest.fixture(params=["ai-sdk", "ag-ui", "context", "session", "openai", "completions"])
 def talk(request, http, ann):
     return Talk(http, ann.url, request.param)
-
-
-async def threads(client):
-    return (await client.request("GET", "threads"))["threads"]
 
 
 @pytest.mark.parametrize("only_new", [False, True])

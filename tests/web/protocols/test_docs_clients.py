@@ -8,9 +8,8 @@ import pytest
 
 from appkit import create_agent
 from appkit.testing import ScriptedModel
-from tests.support.machine import REPOSITORY, need
+from tests.support.machine import CLIENTS, REPOSITORY, need
 
-CLIENTS = REPOSITORY / "tests/clients"
 BLOCKS = re.findall(r"(?ms)^```\w+\n(.*?)^```", (REPOSITORY / "docs/clients.md").read_text())
 OWN, THEIRS, NODE = "own", "theirs", "node"
 

@@ -12,6 +12,7 @@ from appkit import Finish, ModelError, OpenAIAdapter, Server, ToolContext, Usage
 from appkit.testing import ScriptedModel, call
 from tests.standin.models import CLAUDE, says
 from tests.standin.responses import Responses
+from tests.support.chats import threads
 from tests.support.families import FAMILIES, Model
 from tests.support.projects import write
 from tests.support.protocols import data_url, heard, png, search
@@ -40,11 +41,6 @@ async def ticket() -> str:
 @tool
 async def sizes(ctx: ToolContext) -> str:
     return json.dumps({file.name: len(await file.read()) for file in ctx.files})
-
-
-@pytest.fixture
-def model():
-    return ScriptedModel()
 
 
 @pytest.fixture
@@ -86,10 +82,6 @@ async def respond(api, stream, **options):
         return await api.responses.create(**options)
     async with api.responses.stream(**options) as events:
         return await events.get_final_response()
-
-
-async def threads(client):
-    return (await client.request("GET", "threads"))["threads"]
 
 
 streamed = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])

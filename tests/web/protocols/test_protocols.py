@@ -17,8 +17,9 @@ from appkit import (
     create_agent,
     tool,
 )
-from appkit.testing import ScriptedModel, call
+from appkit.testing import call
 from tests.standin.mlflow import CLASSIC, Mlflow
+from tests.support.chats import threads
 from tests.support.protocols import PROTOCOLS, AgUi, AiSdk, Completions, Mcp, Ran, Responses, heard
 from tests.support.writes import Writes
 
@@ -30,11 +31,6 @@ def only(condition):
 @pytest.fixture(params=PROTOCOLS)
 def kind(request):
     return request.param
-
-
-@pytest.fixture
-def model():
-    return ScriptedModel()
 
 
 @pytest.fixture
@@ -143,12 +139,8 @@ async def test_hooks(start, model):
     assert heard(model)[-1] == "Card [card]" and "4111" not in str(heard(model))
     replayed = [c.args for message in model.requests[0].messages for c in message.tool_calls]
     assert replayed == ([{"card": "[card]"}] if earlier else [])
-    assert "4111" not in json.dumps([t["title"] for t in await threads(protocol)])
+    assert "4111" not in json.dumps([t["title"] for t in await threads(protocol.client)])
     assert await endings.get() == ("ann", "completed")
-
-
-async def threads(protocol):
-    return (await protocol.client.request("GET", "threads"))["threads"]
 
 
 async def test_a_failure_is_told(start):

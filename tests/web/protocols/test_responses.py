@@ -8,6 +8,7 @@ import pytest
 from appkit import ApprovalPolicy, Finish, ModelError, ToolError, Usage, create_agent, tool
 from appkit.testing import ScriptedModel, call
 from tests.standin.models import CLAUDE, delta
+from tests.support.protocols import heard
 from tests.support.writes import Writes
 
 
@@ -16,11 +17,6 @@ async def nonce(fail: bool = False) -> str:
     if fail:
         raise ToolError("No luck.")
     return "K-42"
-
-
-@pytest.fixture
-def model():
-    return ScriptedModel()
 
 
 @pytest.fixture
@@ -36,10 +32,6 @@ async def client(serve, model):
 async def api(client):
     async with openai.AsyncOpenAI(base_url=str(client.url), api_key="unused") as official:
         yield official.responses
-
-
-def heard(model):
-    return [message.content for message in model.requests[-1].messages]
 
 
 async def test_a_retrieved_response_has_its_tool_errors(api, model):

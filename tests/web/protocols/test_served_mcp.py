@@ -30,11 +30,6 @@ async def draw(side: int, ctx: ToolContext) -> str:
 
 
 @pytest.fixture
-def model():
-    return ScriptedModel()
-
-
-@pytest.fixture
 async def app(serve, model):
     agents = {
         "help": create_agent(instructions="Secret.", description="Helps.", tools=[search, draw]),
