@@ -71,7 +71,7 @@ async def test_sub_agents_share_plugins_and_nothing_is_gated():
     assert tally.steps == ["setup", "parent", "child", "shutdown"]
     assert (result.text, result.status, result.usage.total_tokens) == ("Done.", "completed", 7)
     assert [c.name for c in result.tool_calls] == ["tally.add", "agent-c", "tally.add"]
-    assert re.search(r"(?s)\nHi\.\n.*\nAlso\.$", parent.model.requests[0].system)
+    assert re.search(r"(?s)\nBe brief\.\n.*\nAlso\.$", parent.model.requests[0].system)
 
 
 async def test_overlapping_runs_set_a_plugin_up_once():
