@@ -3,8 +3,10 @@
 import shutil
 
 import pytest
+from playwright.async_api import expect
 
 from tests.standin.models import calls, says
+from tests.support.browser import chromium_page, say
 from tests.support.machine import REPOSITORY
 from tests.support.processes import cli, server_process
 
@@ -38,6 +40,18 @@ async def test_the_analyst_gives_a_table_and_a_chart(samples, models):
         "South,143210",
         "West,69650",
     ]
+
+
+async def test_the_page_shows_both_with_no_card_opened(samples, models):
+    models.will(calls(("sales", {"by": "region"})), says("The South."))
+
+    async with server_process(samples, *MODEL) as server, chromium_page() as page:
+        await page.goto(server.url)
+        await page.get_by_role("button", name="analyst").click()
+        await say(page, "Show sales by region.")
+
+        await expect(page.get_by_role("img", name="sales-by-region.png")).to_be_visible()
+        await expect(page.get_by_role("row", name="South 143210")).to_be_visible()
 
 
 async def test_a_refund_waits_for_approval_across_a_crash(samples, models):

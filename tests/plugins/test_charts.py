@@ -1,16 +1,19 @@
 """`charts.draw`, on the results of earlier calls."""
 
+import asyncio
 import io
 import re
 import subprocess
 import sys
+from datetime import date
+from decimal import Decimal
 
 import pandas
 import pytest
 from matplotlib.font_manager import fontManager
 from PIL import Image
 
-from appkit import Charts, ConfigError, Hooks, create_agent, run_agent, tool
+from appkit import Charts, ConfigError, Hooks, ToolError, create_agent, run_agent, tool
 from appkit.core.results import pictures
 from appkit.plugins import charts
 from appkit.plugins.charts import drawing
@@ -304,3 +307,32 @@ def test_matplotlib_is_loaded_only_to_draw():
     code = "import sys, appkit; appkit.Charts().toolkit(); sys.exit('matplotlib' in sys.modules)"
 
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize("form", [list, pandas.DataFrame])
+async def test_your_own_tool_draws_the_chart_that_the_model_would(chart, form):
+    rows = [
+        {"day": date(2026, 1, 1), "euros": Decimal("900.50")},
+        {"day": date(2026, 2, 1), "euros": None},
+        {"day": date(2026, 3, 1), "euros": Decimal("-20")},
+    ]
+    asked = {"kind": "bar", "x": "day", "y": "euros", "title": "Takings"}
+
+    [file] = (await chart(rows, **asked)).files
+
+    assert await asyncio.to_thread(Charts().png, form(rows), **asked) == await file.read()
+
+
+@pytest.mark.parametrize(
+    ("table", "kind", "error", "words"),
+    [
+        (SALES, "bar", ToolError, "Several rows have the same 'month'"),
+        ([], "bar", ToolError, "the table has no rows"),
+        ([{"month": "May"}], "bar", ToolError, "no column 'euros'"),
+        (SALES, "pie", ConfigError, "kind.*pie"),
+        ("sales.csv", "bar", TypeError, "records or a data frame, and not str"),
+    ],
+)
+def test_your_own_tool_is_told_what_cannot_be_drawn(table, kind, error, words):
+    with pytest.raises(error, match=words):
+        Charts().png(table, kind, "month", "euros")

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from appkit.concurrency.blocking import in_thread
+from appkit.core.definition import check_type
 from appkit.core.files import File
 from appkit.core.messages import Message
 from appkit.core.plugin import Plugin
 from appkit.core.results.conversion import Result
 from appkit.core.tools import Tool, ToolContext, tool
 from appkit.errors import ConfigError
-from appkit.plugins.charts.data import Chart, ChartRequest, Kind, chart_of
+from appkit.plugins.charts.data import Chart, ChartRequest, Kind, chart_of, earlier_table, own_table
 from appkit.plugins.semaphores import UserSemaphores
 
 NO_FONT = (
@@ -36,13 +37,13 @@ class Charts(Plugin):
     fonts: Sequence[str | Path] = ()
 
     name = "charts"
+    _root = Path()  # where the paths of fonts start
 
     def __post_init__(self) -> None:
         self.fonts = [self.fonts] if isinstance(self.fonts, str | Path) else self.fonts
 
     async def setup(self, app: Any) -> None:
-        root = app.settings.root if app else Path()
-        self._fonts = [root / font for font in self.fonts]
+        self._root = app.settings.root if app else Path()
         await in_thread(self._check)
 
     def get_agent_tools(self) -> list[Tool]:
@@ -76,11 +77,25 @@ class Charts(Plugin):
             x_label: In place of the name of x.
             y_label: In place of the name of y. Give the unit.
         """
-        asked = ChartRequest(
-            result, kind, x, [*dict.fromkeys(y)], by, stacked, title, x_label, y_label
-        )
+        asked = ChartRequest(kind, x, [*dict.fromkeys(y)], by, stacked, title, x_label, y_label)
         async with _turns.of(ctx.user_id):
-            return await in_thread(self._draw, asked, ctx.earlier_results())
+            return await in_thread(self._draw, asked, result, ctx.earlier_results())
+
+    def png(
+        self, table: object, kind: Kind, x: str, y: str | Sequence[str] = (), **options: Any
+    ) -> bytes:
+        """The same chart, for a tool of your own to attach. It blocks.
+
+        `table` is a list of records or a data frame, and `options` are those of `charts.draw`.
+        """
+        check_type("kind", kind, Kind)
+        self._check()
+        asked = ChartRequest(kind, x, [y] if isinstance(y, str) else y, **options)
+        return self._picture(chart_of(asked, own_table(table)))[0]
+
+    @property
+    def _fonts(self) -> list[Path]:
+        return [self._root / font for font in self.fonts]
 
     def _check(self) -> None:
         if not is_installed():
@@ -88,11 +103,14 @@ class Charts(Plugin):
         if missing := [font for font in self._fonts if not font.is_file()]:
             raise ConfigError(f"Charts(fonts=...): there is no file {missing[0]}.")
 
-    def _draw(self, asked: ChartRequest, results: Sequence[Message]) -> Result:
+    def _picture(self, chart: Chart) -> tuple[bytes, bool]:
         from appkit.plugins.charts.drawing import draw
 
-        chart = chart_of(asked, results)
-        png, has_all_glyphs = draw(chart, self._fonts)
+        return draw(chart, self._fonts)
+
+    def _draw(self, asked: ChartRequest, result_id: str, results: Sequence[Message]) -> Result:
+        chart = chart_of(asked, earlier_table(asked, result_id, results))
+        png, has_all_glyphs = self._picture(chart)
         told = [f"The user now sees a {asked.kind} chart. Do not link to it.", *chart.notes]
         text = " ".join(told if has_all_glyphs else [*told, NO_FONT])
         return Result(text, [File.of(f"{_stem(chart)}.png", png)])

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 from appkit.core.messages import Message
 from appkit.core.results.labels import label_of, may_hold_data
-from appkit.core.results.tables import ShownTable, json_in, tables_in
+from appkit.core.results.tables import ShownTable, json_in, rows_of, tables_in
 from appkit.core.text import shorten, to_json
 from appkit.errors import ToolError, available
 
@@ -30,17 +30,20 @@ _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")  # 00123
 
 
 class ChartRequest(NamedTuple):
-    """The arguments of `charts.draw`."""
+    """What to draw, in the words of `charts.draw`."""
 
-    result: str
     kind: Kind
     x: str
-    y: list[str]
-    by: str
-    stacked: bool
-    title: str
-    x_label: str
-    y_label: str
+    y: Sequence[str]
+    by: str = ""
+    stacked: bool = False
+    title: str = ""
+    x_label: str = ""
+    y_label: str = ""
+
+    @property
+    def columns(self) -> list[str]:
+        return [self.x, *self.y, *filter(None, [self.by])]
 
 
 class Series(NamedTuple):
@@ -62,13 +65,15 @@ class Chart:
     notes: list[str]  # on what it leaves out. They go to the model, and into the picture
 
 
-def chart_of(asked: ChartRequest, results: Sequence[Message]) -> Chart:
+def chart_of(asked: ChartRequest, table: ShownTable) -> Chart:
     """Raises `ToolError`, which tells the model what to ask for instead. It blocks."""
     if (asked.kind == "histogram") == bool(asked.y):
         raise ToolError("A histogram takes only x. Any other chart needs y as well.")
     if asked.by and len(asked.y) > 1:
         raise ToolError("With `by`, y must be one column.")
-    table = _table_for(asked, results)
+    names = table.names
+    if missing := [name for name in asked.columns if name not in names]:
+        raise ToolError(f"The result has no column '{missing[0]}'. {available(names)}")
     scale, xs = _axis(asked, [record.get(asked.x) for record in table.records])
     xs, is_in_utc = _without_offsets(xs) if scale == "time" else (xs, False)
     rows = [(x, record) for x, record in zip(xs, table.records, strict=True) if x is not None]
@@ -106,23 +111,28 @@ def _captions(asked: ChartRequest) -> tuple[str, str, str]:
     return asked.title or title, asked.x_label or x, asked.y_label or y
 
 
-def _table_for(asked: ChartRequest, results: Sequence[Message]) -> ShownTable:
+def earlier_table(asked: ChartRequest, result_id: str, results: Sequence[Message]) -> ShownTable:
     """The result's first table with the wanted columns. A sub-agent's call stands for its own."""
-    named = [r for r in results if asked.result.strip() in (label_of(r), r.tool_call_id)][-1:]
+    named = [r for r in results if result_id.strip() in (label_of(r), r.tool_call_id)][-1:]
     inner = [r for r in results if named and r.parent_call_id == named[0].tool_call_id]
     tables = [table for result in (*reversed(inner), *named) for table in _tables(result)]
     if not tables:
         found = (f"{label_of(r)} ({', '.join(t.names)})" for r in results[::-1] for t in _tables(r))
         listed = "; ".join(shorten(each, 300) for each in islice(found, MAX_LISTED))
         raise ToolError(
-            f"There is no result with rows and the id '{shorten(asked.result, 100)}'. "
+            f"There is no result with rows and the id '{shorten(result_id, 100)}'. "
             + (f"These have rows, the newest first: {listed}." if listed else "Run a query first.")
         )
-    wanted = [asked.x, *asked.y, *filter(None, [asked.by])]
-    best = max(tables, key=lambda table: len({*wanted} & {*table.names}))
-    if missing := [name for name in wanted if name not in best.names]:
-        raise ToolError(f"The result has no column '{missing[0]}'. {available(best.names)}")
-    return best
+    return max(tables, key=lambda table: len({*asked.columns} & {*table.names}))
+
+
+def own_table(table: object) -> ShownTable:
+    """A data frame or a list of records, with the cells that it would have in a result."""
+    if (rows := rows_of(table)) is None:
+        raise TypeError(f"A chart needs records or a data frame, and not {type(table).__name__}.")
+    if not (records := [dict(zip(rows.names, row, strict=True)) for row in rows.cells]):
+        raise ToolError("There is nothing to draw: the table has no rows.")
+    return ShownTable((), json_in(to_json(records)), is_cut=False)
 
 
 def _tables(result: Message) -> Iterator[ShownTable]:

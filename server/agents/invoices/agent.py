@@ -15,7 +15,7 @@ class Invoice:
 
 agent = create_agent(
     instructions="Read the invoice, and call final_answer with its vendor, total and due date.",
-    description="Extracts the vendor, the total and the due date from an invoice.",
+    description='Extracts fields. Try "Invoice from Contoso. Total: 80 EUR. Due: 2027-02-01."',
     output=Invoice,
     base_system_prompt=False,
 )

@@ -1,8 +1,9 @@
 // What an agent did, in order: its reasoning, its text and its tool calls.
 
+import { parsed } from "../model/api.js";
 import { FoldView, notice } from "./controls.js";
 import { h } from "./dom.js";
-import { fileList } from "./files.js";
+import { fileList, isImage } from "./files.js";
 import { count, moment } from "./format.js";
 import { icon } from "./icons.js";
 import { MarkdownView } from "./markdown.js";
@@ -10,6 +11,7 @@ import { asText, fields, ResultView, revealed, rowsIn } from "./values.js";
 
 const SUB_AGENT = "agent-";
 const PREVIEW_CHARS = 160;
+const MAX_ROWS_BY_A_CHART = 20;
 
 /** By disposition, a tone and a label. */
 export const FATES = {
@@ -106,6 +108,7 @@ function whatMustShow(call) {
         " may or may not have taken effect. Check before you ask again.",
       ]),
     fileList(filesOf(result)),
+    chartedTable(result),
   ];
   return [below.map(whatMustShow), parts.some(Boolean) && h("div.effects", { key: id }, parts)];
 }
@@ -127,6 +130,15 @@ function tableIn(result) {
     tables.set(result, rowsIn(value) && { rows: rowsIn(value).length, isCut: !!value.note });
   }
   return tables.get(result);
+}
+
+/** A short table that came with a picture of it is part of the answer, as the picture is. */
+function chartedTable(result) {
+  const table = result?.files?.some(isImage) && tableIn(result);
+  if (!table || table.isCut || table.rows > MAX_ROWS_BY_A_CHART) return null;
+  const value = parsed(result.output);
+  const text = JSON.stringify({ columns: value.columns, data: rowsIn(value) });
+  return h(ResultView, { text, csv: csvOf(result) });
 }
 
 /** A whole table has its CSV in its card. One that was cut offers it outside too. */
