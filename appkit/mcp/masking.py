@@ -11,6 +11,7 @@ from yarl import URL
 from appkit.core.caller import MIN_TOKEN_CHARS
 from appkit.core.hosted import McpServer
 from appkit.core.text import to_json
+from appkit.mcp.managed import kind_at
 
 # A shorter text may well be an ordinary word or number.
 MIN_SECRET_CHARS = 8
@@ -62,7 +63,14 @@ def _credentials(server: McpServer) -> list[str]:
         if _NAMES_A_SECRET.search(name) or len(value) >= MIN_TOKEN_CHARS:
             # Also without the scheme, as in `Bearer ...`, and each cookie without its name.
             found += [value, value.rpartition(" ")[2], *re.findall(r"=([^;=][^;]*)", value)]
+    if url.absolute and not kind_at(url.path).scope:  # Databricks' paths hold only names and ids
+        found += filter(_looks_like_token, {*url.parts, *url.raw_parts})
     return found
+
+
+def _looks_like_token(part: str) -> bool:
+    """Of a part of a path. One in small letters alone, such as `customer-support`, is a name."""
+    return len(part) >= MIN_TOKEN_CHARS and bool(re.search("[0-9A-Z]", part))
 
 
 def _spellings(secrets: Iterable[str], shortest: int = MIN_SECRET_CHARS) -> list[str]:

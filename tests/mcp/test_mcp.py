@@ -14,6 +14,7 @@ from aiohttp import web
 from appkit import Approval, ConfigError, create_agent, mcp_server, run_agent
 from appkit.core.hosted import Outage
 from appkit.mcp import bulk, exchange, session
+from appkit.mcp.masking import mask
 from appkit.mcp.session import Session
 from appkit.testing import ScriptedModel, call
 from appkit.workspace.client import Workspace
@@ -792,6 +793,20 @@ async def test_headers_are_sent_and_never_shown(server, serve, logs, caplog):
     sent = {(r.headers["Authorization"], r.headers["X-Api-Key"]) for r in server.requests}
     assert sent == {(f"Bearer {SECRET}", "k3y/k3y!")}
     assert warnings(logs) and SECRET[:6] not in f"{logs} {caplog.text} {declared}"
+
+
+async def test_a_token_in_the_path_is_masked_in_results_and_a_name_is_not(legacy, serve):
+    path = "/mcp/Zk3q9TT1x0aLr84hBv27mWpd/customer-support-tickets"
+    legacy.offer("link", lambda who: f"See {path}/7")
+    client = await serve(agent_of(mcp_server("s", f"http://127.0.0.1:{legacy.port}{path}")))
+
+    assert (await client.ask("mcp.s.link")).text == "See /mcp/***/customer-support-tickets/7"
+
+
+def test_an_id_in_the_path_of_a_managed_server_is_not_masked():
+    space = "01f0a1b2c3d4e5f6a7b8c9d0e1f2a3b4"
+
+    assert mask(space, mcp_server("s", f"https://work.test/api/2.0/mcp/genie/{space}")) == space
 
 
 async def test_a_login_of_its_own_replaces_the_users_token(managed, workspace, serve):
