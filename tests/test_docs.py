@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 
-from appkit import create_agent, tool
+from appkit import ToolError, create_agent, tool
 from appkit.testing import ScriptedModel, call, serving
 from tests.support.chats import outputs
 from tests.support.machine import REPOSITORY
@@ -46,17 +46,23 @@ async def test_the_hook_examples_do_what_they_say(tmp_path):
 
     @tool
     async def send_mail(to: str) -> str:
+        if to.startswith("b"):
+            raise ToolError("4111 1111 1111 1111 was declined.")
         sent.append(to)
         return "Charged to 4111-1111-1111-1111."
 
-    mails = [call("send_mail", to=to) for to in ("a@example.com", "a@example.org")]
+    mails = [call("send_mail", to=to) for to in ("a@example.com", "b@example.com", "a@example.org")]
     model = ScriptedModel(["Sending.", *mails], ["I guar", "antee it."])
     agent = create_agent(instructions="", model=model, tools=[send_mail], hooks=hooks)
     async with serving(agent) as client:
         chat = await client.ask("My card is 4111 1111 1111 1111.")
 
     assert model.requests[0].messages[0].content == "My card is [card]."
-    assert outputs(chat) == ["Charged to [card].", "Mail goes only to example.com."]
+    assert outputs(chat) == [
+        "Charged to [card].",
+        "[card] was declined.",
+        "Mail goes only to example.com.",
+    ]
     assert (sent, chat.text, chat.reason) == (["a@example.com"], "Sending.", "content_filter")
 
 

@@ -31,7 +31,10 @@ def sales(by: Literal["month", "region", "product"], ctx: ToolContext) -> dict:
 
 agent = create_agent(
     description='Charts the sales of a made-up shop. Try "Show sales by region."',
-    instructions="You are a shop's analyst. Call sales for every question about sales, months, regions or products.",
+    instructions=(
+        "You are a shop's analyst. "
+        "Call sales for every question about sales, months, regions or products."
+    ),
     tools=[sales],
     base_system_prompt=False,
 )
