@@ -80,6 +80,7 @@ async def test_hooks_may_have_helpers_and_decorators():
         ("@example.com", "no wildcards"),
         ("ann@example.com; bob@example.com", "an item of its own"),
         ("ann@example.com bob@example.com", "an item of its own"),
+        pytest.param("a@b.c" * 50_000 + " group:hr", "an item of its own", id="long"),
         ("group:hr, group:finance", "an item of its own"),
         ("“group:finance”", "Remove the quotation marks"),
         (4711, "in quotes"),
