@@ -29,6 +29,9 @@ class Span:
         self.end(outputs, str(error) if isinstance(error, AppKitError) else type(error).__name__)
 
 
+UNTRACED = Span()
+
+
 class Tracer:
     def start(
         self,
@@ -39,7 +42,7 @@ class Tracer:
         source_run: str | None,
     ) -> Span:
         """Start the root span of a turn. `source_run` is the MLflow run that asked for it."""
-        return Span()
+        return UNTRACED
 
     def finish_within(self, seconds: float) -> None:
         """The app is stopping. Traces that are not yet sent may hold it up for this long."""

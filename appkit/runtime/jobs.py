@@ -3,10 +3,11 @@
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from appkit.core.caller import Caller
 from appkit.core.events import Notice
+from appkit.core.files import File
 from appkit.core.hooks import Hooks, overriding
 from appkit.core.tools import RunContext, Screen
 from appkit.registry.registry import RegisteredAgent
@@ -28,12 +29,26 @@ class Context:
     recorder: Recorder
     caller: Caller
     thread_id: str
-    agent: RegisteredAgent | None  # the run's own, if this process has it
     files: RunFiles
+    agent: RegisteredAgent | None = None  # the run's own, if this process has it
     notices: list[Notice] = field(default_factory=list)  # already sent, so that none repeats
     briefings: dict[RegisteredAgent, list[str]] = field(default_factory=dict)
     screened_texts: dict[str, str] = field(default_factory=dict)  # of files, so each passes once
     may_summarise: bool = True  # false once a summary has failed
+
+    @classmethod
+    def of(
+        cls,
+        services: Services,
+        recorder: Recorder,
+        caller: Caller,
+        thread_id: str,
+        held: dict[str, File],
+    ) -> Self:
+        """`held` are the files of a run that stores nothing."""
+        room = services.limits.max_stored_bytes_per_user
+        files = RunFiles(services.files, caller.user_id, recorder.keeps, room, held)
+        return cls(services, recorder, caller, thread_id, files)
 
     @property
     def principals(self) -> Sequence[str] | None:

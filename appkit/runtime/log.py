@@ -26,6 +26,7 @@ from appkit.core.messages import (
     Usage,
     Verdict,
     aside_id,
+    now_ms,
     to_ms,
     without_asides,
 )
@@ -124,20 +125,25 @@ class Log:
     def __init__(self, opened: Opened, earlier: Sequence[Message]) -> None:
         """`earlier` is the thread up to the run's opening. Nothing in it is ever run."""
         self.opened = opened
-        self.top = Conversation("", ("",), None, without_asides(earlier))
-        self.top.extra_tools = extras.tools_of(opened)
-        if [m for m in earlier if m.files] and needs_read_tool(self.top.messages):
-            self.top.extra_tools = READ_TOOL, *self.top.extra_tools
-        for note in [m.note for m in earlier if m.role == "system"]:
-            if isinstance(note, notes.Summarised):
-                self.top.summary = note
+        self.top = top = Conversation("", ("",), None, without_asides(earlier))
+        self.results: list[Message] = []  # of the whole thread, sub-agents included
+        has_files = False
+        for message in earlier:
+            if message.role == "tool":
+                self.results.append(message)
+            elif type(message.note) is notes.Summarised:
+                top.summary = message.note
+            if message.files:
+                has_files = True
+        top.extra_tools = extras.tools_of(opened)
+        if has_files and needs_read_tool(top.messages):
+            top.extra_tools = READ_TOOL, *top.extra_tools
         self.conversations = {"": self.top}
         self.question = earlier[-1:]
+        self._newest = earlier[-1] if earlier else None
         self.calls: dict[str, Call] = {}
         self.usage = Usage()
         self.outcome: Outcome | None = None
-        # Of the whole thread, sub-agents included.
-        self.results = [m for m in earlier if m.role == "tool"]
         # The log of the run in whose tool this one runs. Documents are numbered there, so that a
         # citation which is passed on cannot name another document.
         self.outer: Log | None = None
@@ -177,6 +183,11 @@ class Log:
         log.note(notes.Began(tuple(log.top.open)))  # without notes, assume that they began
         return log, told
 
+    @property
+    def idle_ms(self) -> int:
+        """The age of the run's newest message."""
+        return now_ms() - to_ms(self._newest.created_at) if self._newest else 0
+
     def awaiting(self, approval_id: str | None, now: int) -> Call | None:
         """Return the call that waits for this approval, if it can still be decided."""
         for call in self.calls.values():
@@ -195,6 +206,7 @@ class Log:
         """Add one of the run's messages, and return the events that announce it."""
         conversation = self.conversations.get(message.parent_call_id or "")
         events: list[Event] = []
+        self._newest = message
         if message.usage:
             self.usage += message.usage
         if conversation and message.role == "tool":

@@ -43,7 +43,7 @@ class Recorder:
         """Without `keep` no message is stored, and without `lease` no event either."""
         self.log, self.bookkeeper, self._database = log, bookkeeper, database
         self.failure: AppKitError | None = None  # once set, no more messages are stored
-        self._journal, self._lease, self.keeps = journal, lease, keep
+        self.journal, self._lease, self.keeps = journal, lease, keep
         self._on_event, self._on_failure = on_event, on_failure
         self._unsaved: list[Message] = []
         self._move: Move | None = None
@@ -55,7 +55,7 @@ class Recorder:
 
     def emit(self, event: Event, hold: bool = False) -> None:
         """Send an event to readers. With `hold`, they get it only after the next save."""
-        self._journal.append(event, hold and self.keeps)
+        self.journal.append(event, hold and self.keeps)
         self._on_event(event)
 
     def add(self, message: Message) -> None:
@@ -85,7 +85,7 @@ class Recorder:
         self.add(result(call, output, disposition))
 
     def save_soon(self) -> None:
-        unsaved = self._unsaved or self._journal.shown < len(self._journal.events)
+        unsaved = self._unsaved or self.journal.shown < len(self.journal.events)
         if unsaved and self.keeps and not (self._timer or self._queued or self.failure):
             self._timer = asyncio.get_running_loop().call_later(GATHER_SECONDS, self.start_saving)
 
@@ -111,11 +111,11 @@ class Recorder:
         async with self._saving:
             if self._timer:
                 self._timer.cancel()
-            messages, move, upto = self._unsaved, self._move, len(self._journal.events)
+            messages, move, upto = self._unsaved, self._move, len(self.journal.events)
             self._unsaved, self._move, self._queued, self._timer = [], None, None, None
             if move is not END and messages and _is_answer(messages[-1]):
                 self._unsaved = [messages.pop()]  # `end` will store it with its outcome
-            needed = move or self._doubts_lease or self._journal.shown < upto
+            needed = move or self._doubts_lease or self.journal.shown < upto
             self._doubts_lease = False
             if self.failure:
                 return
@@ -123,7 +123,7 @@ class Recorder:
             try:
                 has_rows = entries or (messages and self.keeps)
                 if self._lease and self._lease.held and (needed or has_rows):
-                    events = self._journal.events[self._lease.copied : upto]
+                    events = self.journal.events[self._lease.copied : upto]
                     kept, patience = messages if self.keeps else (), self._patience(messages)
                     await self._lease.commit(kept, events, move, entries, patience)
                 elif self._database and entries:
@@ -132,7 +132,7 @@ class Recorder:
                 self.failure, self._failed_entries = from_store(error), (entries, move is END)
                 self._on_failure()
             else:
-                self._journal.show(upto)
+                self.journal.show(upto)
 
     def _patience(self, messages: Sequence[Message]) -> int:
         """Retry for longer if the commit has the result of a write, which exists nowhere else."""
@@ -157,12 +157,12 @@ class Recorder:
             self._unsaved[-1] = replace(last, outcome=outcome, usage=None)
         elif not self.log.outcome:
             self._unsaved.append(Message("assistant", "", outcome=outcome))
-        self._journal.append(Ended(outcome), hold=True)
+        self.journal.append(Ended(outcome), hold=True)
         await self.save(END)
 
     async def end_unstored(self, outcome: Outcome) -> bool:
         """After a `failure`, record the ending in the ledger alone. Returns False if it cannot."""
-        events = self._journal.events
+        events = self.journal.events
         events[-1] = Ended(outcome)
         try:
             if self._lease and self._lease.held:

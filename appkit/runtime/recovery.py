@@ -16,9 +16,13 @@ from appkit.core.events import (
     ToolCalled,
     ToolReturned,
 )
-from appkit.core.messages import Message, Thread, now_ms, to_ms
+from appkit.core.messages import Message, Thread
+from appkit.registry.registry import RegisteredAgent, Registry
+from appkit.runtime.journal import Journal
 from appkit.runtime.log import Log, Told
+from appkit.runtime.recorder import message_in
 from appkit.runtime.salvage import last_words, salvage
+from appkit.runtime.work import Work
 from appkit.stores.lease import Lease, LedgerEntry
 from appkit.stores.ledger import Ledger
 
@@ -35,15 +39,14 @@ class Recovered(NamedTuple):
     unsaved: list[Message]  # messages that the log has and the thread lacks
     stop: notes.Stopped | None  # why the run cannot go on, if it cannot
     last_words: str  # the text that it was streaming, to keep if it stops
-    idle_ms: int
 
 
-async def recover(ledger: Ledger, lease: Lease, known: Sequence[Event]) -> Recovered | None:
+async def recover(ledger: Ledger, lease: Lease, journal: Journal) -> Recovered | None:
     """Take a run's lease and read the run back. Returns None if another instance was quicker.
 
-    `known` are the run's first events, which the stream has already.
+    `journal` has the run's first events, if the stream has had the run before.
     """
-    entry = lease.entry
+    entry, known = lease.entry, journal.events
     # Read first. `take` fails if the run has committed since, so what we read here is current.
     is_first = not await ledger.ahead_of(entry)
     thread = await ledger.store.get(entry.thread_id, entry.user_id)
@@ -62,8 +65,6 @@ async def recover(ledger: Ledger, lease: Lease, known: Sequence[Event]) -> Recov
     if was_cut and (died or not events or not isinstance(events[-1], Resumed)):
         missed.append(Resumed(1 + sum(isinstance(event, Resumed) for event in events)))
     missed += _untold(log, told, events)
-    last = told[-1][0] if told else next(iter(log.question), None)
-    idle_ms = now_ms() - to_ms(last.created_at) if last else 0
 
     stop: notes.Stopped | None = notes.Stopped("interrupted")
     unsaved: list[Message] = []
@@ -74,10 +75,37 @@ async def recover(ledger: Ledger, lease: Lease, known: Sequence[Event]) -> Recov
     elif not log.opened.stream_id:
         unsaved, closing = salvage(log, [*events, *missed])
         missed += closing
-    elif found and _may_go_on(entry, log, idle_ms if was_cut else 0):
+    elif found and _may_go_on(entry, log, log.idle_ms if was_cut else 0):
         stop = None
     words = last_words(events) if stop and not (log.top.open or log.top.has_answered) else ""
-    return Recovered(log, found is not None, newer, missed, unsaved, stop, words, idle_ms)
+    return Recovered(log, found is not None, newer, missed, unsaved, stop, words)
+
+
+def agent_for(
+    registry: Registry, entry: LedgerEntry, opened: notes.Opened
+) -> RegisteredAgent | None:
+    """Find a run's agent. One whose MCP servers are not back yet counts as missing."""
+    agent = registry.agents.get(entry.agent)
+    return agent if agent and (opened.lacked_tools or not agent.awaits_tools()) else None
+
+
+async def catch_up(run: Recovered, work: Work) -> None:
+    """Give readers and the thread what they lack, and stop the run if it cannot go on."""
+    recorder, agent = work.context.recorder, work.context.agent
+    for event in run.newer:
+        recorder.journal.append(event)
+    for event in run.missed:
+        recorder.journal.append(event, hold=True)
+    recorder.keep(run.unsaved)
+    if run.missed:  # readers see no new event until these are stored
+        await recorder.save()
+    if run.last_words:
+        recorder.emit(Text(run.last_words))
+        recorder.add(message_in("", "assistant", run.last_words))
+    if run.stop:
+        work.stop(run.stop)
+    elif agent and not agent.allows(run.log.opened.principals):
+        work.stop(notes.Stopped(error=f"The agent '{agent.id}' no longer allows you."))
 
 
 def _may_go_on(entry: LedgerEntry, log: Log, cut_ms: int) -> bool:

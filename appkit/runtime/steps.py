@@ -117,8 +117,16 @@ class Moment(Struct, frozen=True):
 
 def next_step(log: Log, agent: RegisteredAgent | None, terms: Terms, moment: Moment) -> Step:
     """Decide what the run does next. `agent` is None if this process does not have it."""
+    if log.outcome:
+        return End()
     walk = _Walk(log, terms, moment)
     return walk.conversation(log.top, agent, False) or Wait(walk.until, walk.sign_in)
+
+
+def may_write(step: Step) -> bool:
+    """Whether the step starts a tool that may write."""
+    calls = step.calls if isinstance(step, RunCalls) else ()
+    return any(tool.effect != "read" and not tool.delegates for _, tool in calls)
 
 
 def digest(call: ToolCall) -> str:

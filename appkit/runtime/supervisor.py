@@ -15,7 +15,7 @@ from typing import NamedTuple, Self
 
 from appkit.core.caller import Caller
 from appkit.core.definition import AgentDefinition
-from appkit.core.events import Ended, Event, Text
+from appkit.core.events import Ended, Event
 from appkit.errors import (
     ConfigError,
     Conflict,
@@ -36,6 +36,7 @@ from appkit.runtime.opening import STARTED_MEANWHILE
 from appkit.runtime.slots import Slot
 from appkit.runtime.stream import STOP_WAIT_SECONDS, Life, Owner, Stream
 from appkit.runtime.turn import Services, Turn, new_entry
+from appkit.runtime.waiting import Lingering
 from appkit.stores import requests, timing
 from appkit.stores.lease import MAX_WAITING_PER_USER, LedgerEntry
 from appkit.stores.ledger import Ledger
@@ -74,8 +75,8 @@ class Supervisor(Owner):
         self.services, self.ledger, self.recovers = services, ledger, recovers
         self.registry = Registry({}, None, AsyncExitStack())
         self.live: dict[str, Stream] = {}
-        self.archive = Archive()
-        self.metrics = Metrics(lambda: sum(not s.is_resting for s in self.live.values()))
+        self.archive, self.lingering = Archive(), Lingering(ledger)
+        self.metrics = Metrics(lambda: sum(not s.resting_since for s in self.live.values()))
         self.on_start: Callable[[Stream], None] = lambda stream: None
         self.on_release: Callable[[Stream], None] = lambda stream: None
         self._loader, self._project = loader, Project()
@@ -186,8 +187,6 @@ class Supervisor(Owner):
 
     def observe(self, stream: Stream, event: Event) -> None:
         self.metrics.count(stream.entry.agent, event)
-        if isinstance(event, Text):
-            self.metrics.time_to_first_token.observe(time.monotonic() - stream.asked_at)
 
     def release(self, stream: Stream) -> None:
         entry, journal = stream.entry, stream.journal
@@ -201,6 +200,8 @@ class Supervisor(Owner):
         if not threads:
             del self._users[entry.user_id]
         self.on_release(stream)
+        if journal.first_text_at and not stream.is_resumed:
+            self.metrics.time_to_first_token.observe(journal.first_text_at - stream.asked_at)
         if ending := journal.ending:
             if stream.is_attended and not entry.resumable:
                 self.archive.add(entry.id, entry.user_id, journal)
@@ -289,7 +290,8 @@ def _is_at_waiting_limit(user: _User) -> bool:
     """Count waiting runs in memory, as the ledger may lack those that store nothing."""
     if len(user.threads) < MAX_WAITING_PER_USER:
         return False
-    return sum(streams[0].is_resting for streams in user.threads.values()) >= MAX_WAITING_PER_USER
+    resting = [streams for streams in user.threads.values() if streams[0].resting_since]
+    return len(resting) >= MAX_WAITING_PER_USER
 
 
 def _log_ending(stream: Stream, ending: Ended) -> None:

@@ -6,11 +6,11 @@ from functools import partial
 
 from appkit.core import history, notes
 from appkit.core.hooks import Hooks
-from appkit.core.messages import Message, now
-from appkit.core.spans import Span
+from appkit.core.messages import Message, now, now_ms
+from appkit.core.spans import UNTRACED, Span
 from appkit.core.tools import Tool
 from appkit.registry.registry import RegisteredAgent
-from appkit.runtime import approvals
+from appkit.runtime import approvals, steps
 from appkit.runtime.asking.job import ModelJob
 from appkit.runtime.calls import ToolJob, checked_arguments
 from appkit.runtime.delegating import ScreeningJob, delegate
@@ -30,8 +30,16 @@ class Work:
         self.context = context
         self.jobs: dict[str, Job] = {}  # by the id of their call or their conversation
         self._attended, self._on_change = attended, on_change
-        log = context.recorder.log
-        root = context.services.tracer.start(
+        self.awake_since = now_ms()  # sub-agents' time limits count from here at the earliest
+        services, log = context.services, context.recorder.log
+        self._terms = steps.Terms(
+            services.limits,
+            services.approval,
+            context.caller.user_id,
+            context.principals,
+            services.times_sub_agents,
+        )
+        root = services.tracer.start(
             log.opened.agent,
             asked,
             context.caller,
@@ -39,6 +47,12 @@ class Work:
             log.opened.mlflow_run_id,
         )
         self._spans = {"": [root]}  # by conversation; a sub-agent's is inside that of its call
+
+    def next_step(self) -> steps.Step:
+        context, log = self.context, self.context.recorder.log
+        token_lost = log.opened.had_token and context.caller.token is None
+        moment = steps.Moment(now_ms(), self.jobs, token_lost, self.awake_since)
+        return steps.next_step(log, context.agent, self._terms, moment)
 
     def do(self, step: CallModel | RunCalls | Ask | Settle | Write) -> None:
         match step:
@@ -74,9 +88,9 @@ class Work:
 
     def end_trace(self, error: str | None) -> str | None:
         """End all open spans, and return the trace's id. A resumed run starts a new trace."""
-        spans, self._spans = [span for pair in self._spans.values() for span in pair], {}
-        if not spans:
+        if not self._spans or self._spans[""][0] is UNTRACED:
             return None
+        spans, self._spans = [span for pair in self._spans.values() for span in pair], {}
         with suppress(Exception):  # a trace must not keep a run from ending
             for span in reversed(spans[1:]):
                 span.end(None, error)

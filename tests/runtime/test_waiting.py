@@ -7,7 +7,7 @@ import pytest
 
 from appkit import ApprovalPolicy, Limits, ToolContext, WorkspaceError, create_agent, tool
 from appkit.client import ApiError
-from appkit.runtime import recovery, steps, stream
+from appkit.runtime import recovery, steps
 from appkit.testing import ScriptedModel, call
 from tests.support.chats import DELTA, PENDING, kinds, lines, outputs, resumed
 from tests.support.restarts import TOKEN, Desk, waiting
@@ -35,9 +35,9 @@ async def test_a_hundred_may_wait_and_take_no_slot_or_task(launch, writes):
 
 
 async def test_only_so_many_wait_in_memory(launch, monkeypatch):
-    monkeypatch.setattr(stream, "LINGER_SECONDS", 1000)
-    monkeypatch.setattr(stream, "LINGER_WHILE_READ_SECONDS", 1000)
-    monkeypatch.setattr(stream, "MAX_LINGERING", 2)
+    monkeypatch.setattr("appkit.runtime.waiting.LINGER_SECONDS", 1000)
+    monkeypatch.setattr("appkit.runtime.waiting.LINGER_WHILE_READ_SECONDS", 1000)
+    monkeypatch.setattr("appkit.runtime.waiting.MAX_LINGERING", 2)
     client = await launch(*[call("close", ticket=1)] * 3, "Done.")
     *first, last = [await waiting(client) for _ in range(3)]
 

@@ -7,7 +7,6 @@ from msgspec.structs import replace
 
 from appkit import Limits, MemoryThreadStore, Message, create_agent
 from appkit.client import ApiError
-from appkit.runtime import stream
 from appkit.stores import guarded
 from appkit.testing import ScriptedModel, call
 from tests.support.chats import lines
@@ -154,8 +153,8 @@ def delegating(writes, *replies):
 
 @pytest.mark.parametrize("kind", [MemoryThreadStore, Forgetful, Redacting])
 async def test_approvals_and_sub_agents_work_whatever_the_store_keeps(serve, monkeypatch, kind):
-    monkeypatch.setattr(stream, "LINGER_SECONDS", 0)
-    monkeypatch.setattr(stream, "LINGER_WHILE_READ_SECONDS", 0)
+    monkeypatch.setattr("appkit.runtime.waiting.LINGER_SECONDS", 0)
+    monkeypatch.setattr("appkit.runtime.waiting.LINGER_WHILE_READ_SECONDS", 0)
     agent = delegating(writes := Writes(), call("agent-child", input="Do it"), "Done.", "Yes.")
     client = await serve(agent, thread_store=kind())
 

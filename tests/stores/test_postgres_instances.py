@@ -6,7 +6,6 @@ import pytest
 
 from appkit import Limits, create_agent, tool
 from appkit.client import ApiError
-from appkit.runtime import stream
 from appkit.runtime.scheduler import Scheduler
 from appkit.stores import requests, timing
 from appkit.stores.postgres import POOL_SIZE
@@ -348,11 +347,11 @@ async def test_journals_expire_and_a_waiting_run_leaves_the_database_alone(
     chat = await a.ask("Hi")
     assert (await (await resumed(b, chat.stream_id)).finish()).text == "Hi"
 
-    monkeypatch.setattr(stream, "LINGER_SECONDS", 0)
+    monkeypatch.setattr("appkit.runtime.waiting.LINGER_SECONDS", 0)
     model.replies.append(call("close", ticket=1))
     waiting = await a.chat("Close it")
     await waiting.until(PENDING)
-    monkeypatch.setattr(stream, "LINGER_WHILE_READ_SECONDS", 0)
+    monkeypatch.setattr("appkit.runtime.waiting.LINGER_WHILE_READ_SECONDS", 0)
     waiting.disconnect()
     monkeypatch.setattr(timing, "KEEP_SECONDS", 0)
     await eventually(lambda: sql("SELECT 1 FROM appkit.journal HAVING count(ended_at) = 0"))

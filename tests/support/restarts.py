@@ -3,7 +3,6 @@
 import pytest
 
 from appkit import Plugin, ToolContext, create_agent, tool
-from appkit.runtime import stream
 from appkit.stores import timing
 from appkit.testing import ScriptedModel
 from tests.support.chats import PENDING
@@ -21,8 +20,8 @@ async def shut_down(client):
 @pytest.fixture
 def forgetful(monkeypatch):
     """A run that waits leaves memory at once."""
-    monkeypatch.setattr(stream, "LINGER_SECONDS", 0)
-    monkeypatch.setattr(stream, "LINGER_WHILE_READ_SECONDS", 0)
+    monkeypatch.setattr("appkit.runtime.waiting.LINGER_SECONDS", 0)
+    monkeypatch.setattr("appkit.runtime.waiting.LINGER_WHILE_READ_SECONDS", 0)
     monkeypatch.setattr(timing, "TICK_SECONDS", 0.02)
 
 

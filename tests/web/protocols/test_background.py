@@ -6,7 +6,6 @@ import openai
 import pytest
 
 from appkit import ModelError, ToolContext, create_agent, tool
-from appkit.runtime import stream
 from appkit.testing import ScriptedModel, call
 from tests.support.restarts import shut_down
 
@@ -142,7 +141,7 @@ async def test_an_ephemeral_agent_has_no_background(official, company):
 async def test_polling_lends_a_run_the_token_that_a_restart_lost(
     official, serve, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr(stream, "LINGER_SECONDS", 0)
+    monkeypatch.setattr("appkit.runtime.waiting.LINGER_SECONDS", 0)
     asked, ran = asyncio.Event(), []
 
     @tool(effect="read", requires_user_context=True)
