@@ -32,7 +32,7 @@ class Output(Tool):
 
     def said_in(self, arguments: str) -> str:
         """Extract the answer from a call to this tool, as if the model had replied with it."""
-        fields, problem = read_arguments(arguments, self.arguments.schema)
+        fields, problem = read_arguments(arguments, self.shape)
         if problem:
             return arguments
         is_wrapped = [*fields] == ["value"] and not _has_fields(self.schema)

@@ -3,14 +3,15 @@
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing
-from dataclasses import KW_ONLY, dataclass, field, replace
-from functools import partial, wraps
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
+from functools import cached_property, partial, wraps
 from typing import Any, Literal, Self, TypedDict, Unpack, get_args, overload
 
 import docstring_parser
 
 from appkit.core.approval import Approval, check_approval
 from appkit.core.arguments.parsing import Arguments, from_parameters, from_schema, from_type
+from appkit.core.arguments.shape import Shape
 from appkit.core.arguments.signature import (
     name_for_pickle,
     parameters_of,
@@ -90,6 +91,14 @@ class Tool:
     # Adds to the prompt of any agent that has this tool. It is called once a run.
     briefing: Callable[[RunContext], Awaitable[str]] | None = None
 
+    @cached_property
+    def shape(self) -> Shape:
+        return Shape.of(self.arguments.schema)
+
+    @cached_property
+    def is_async(self) -> bool:
+        return inspect.iscoroutinefunction(self.function)
+
     @property
     def delegates(self) -> bool:
         return self.sub_agent is not None
@@ -103,7 +112,7 @@ class Tool:
     def mutating(self) -> bool:
         return self.effect not in (None, "read")
 
-    @property
+    @cached_property
     def gated(self) -> bool:
         """Whether its calls pass the gate, which makes each of them run alone."""
         return self.mutating or self.approval is not None
@@ -129,7 +138,7 @@ class Tool:
 
     def __getstate__(self) -> dict[str, Any]:
         name_for_pickle(self.function)
-        return vars(self)
+        return {each.name: getattr(self, each.name) for each in fields(self)}  # nothing cached
 
     def __get__(self, instance: object, owner: type | None = None) -> Self:
         """Bind a tool that is a method."""

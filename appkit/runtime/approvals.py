@@ -77,7 +77,7 @@ def _edited(context: Context, call: Call, text: str) -> dict[str, Any] | None:
     tools = agents[-1].prompt_and_tools(context.caller.user_id)[1] if agents else None
     if not (tool := tools and tools.get(call.record.name)):
         raise Unavailable("The arguments cannot be checked, because the app lacks this tool now.")
-    args, problem = read_arguments(text, tool.arguments.schema)
+    args, problem = read_arguments(text, tool.shape)
     try:
         if problem:
             raise ToolError(f"Invalid arguments for {tool.name}: {problem}")

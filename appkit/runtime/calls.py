@@ -165,7 +165,7 @@ class ToolJob(Job):
             return quick_result_of(value, mask) or await in_thread(converted, value)
 
         try:
-            if inspect.iscoroutinefunction(function):
+            if self._tool.is_async:
                 self._start()
                 made = await when_done(function(**arguments))
             else:

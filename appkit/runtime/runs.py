@@ -46,6 +46,11 @@ class RunReader:
         self._read = 0
         self._last: Event | None = None
 
+    @property
+    def has_news(self) -> bool:
+        """Whether `read` will return without waiting."""
+        return self._journal is not None and self._journal.shown > self._read
+
     async def read(self) -> Sequence[Event]:
         """Its next events. There are none after the ending, or if the reader must reconnect."""
         while not isinstance(self._last, Ended):
@@ -128,9 +133,10 @@ class Runs:
         self._loading = Shares(1, "reads of threads")
         self._sending: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
 
-    async def start(self, turn: Turn) -> tuple[RunReader, LedgerEntry]:
+    def start(self, turn: Turn) -> Awaitable[tuple[RunReader, LedgerEntry]]:
         """A new run, or the one that the turn's idempotency key has started."""
-        return await self.once(turn.caller, turn.key, partial(self.start_new, turn))
+        start = partial(self.start_new, turn)
+        return self.once(turn.caller, turn.key, start) if turn.key else start()
 
     async def once(
         self,

@@ -1,6 +1,7 @@
 """Sends a run's events to one client, as server-sent events."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, Protocol
 
 import msgspec
@@ -17,6 +18,11 @@ MAX_READERS_PER_RUN = 20
 NUMBERS_PER_ATTEMPT = 1_000_000  # more payloads than a full journal gives
 CUT_OFF = "The run was cut off from its store."
 DONE = msgspec.Raw(b"[DONE]")
+
+_HEADERS = {
+    "Content-Type": "text/event-stream; charset=utf-8",
+    "Cache-Control": "no-cache, no-transform",
+}
 
 Payload = dict[str, Any]
 
@@ -45,20 +51,20 @@ class DataEncoder(Protocol):
         """The run's events have stopped before it was over."""
 
 
-async def send_events(
+def send_events(
     request: web.Request, run: RunReader, encoder: Encoder, after: int = -1
-) -> web.StreamResponse:
+) -> Awaitable[web.StreamResponse]:
     """Stream the payloads numbered above `after`, until the run or the client is gone."""
-    return await send(request, run, lambda response: _relay(response, run, encoder, after))
+    return send(request, run, partial(_relay, run, encoder, after))
 
 
-async def send_data(
+def send_data(
     request: web.Request,
     run: RunReader,
     encoder: DataEncoder,
     headers: Mapping[str, str] | None = None,
-) -> web.StreamResponse:
-    return await send(request, run, lambda response: _relay_data(response, run, encoder), headers)
+) -> Awaitable[web.StreamResponse]:
+    return send(request, run, partial(_relay_data, run, encoder), headers)
 
 
 def data_frames(payloads: Iterable[object]) -> bytes:
@@ -71,7 +77,10 @@ async def send(
     relay: Callable[[web.StreamResponse], Awaitable[None]],
     headers: Mapping[str, str] | None = None,
 ) -> web.StreamResponse:
-    """`relay` writes the frames, and heartbeats go between them."""
+    """`relay` writes the frames, and heartbeats go between them.
+
+    It must write after its first read, even if it has nothing to say, to send the headers.
+    """
     response = EventSourceResponse(
         headers=headers,
         sep="\n",
@@ -79,8 +88,9 @@ async def send(
         ping_interval=HEARTBEAT_SECONDS,
         send_timeout=None,  # connections.py drops a client that has stalled
     )
-    response.headers["Content-Type"] = "text/event-stream; charset=utf-8"
-    response.headers["Cache-Control"] = "no-cache, no-transform"
+    response.headers.update(_HEADERS)
+    # If there are events already, the headers go with them, which saves a system call.
+    response._send_headers_immediately = not run.has_news
     if (others := _readers.get(run.id, 0)) >= MAX_READERS_PER_RUN:
         raise TooManyRuns(MAX_READERS_PER_RUN)
     _readers[run.id] = others + 1
@@ -102,7 +112,7 @@ async def send(
 
 
 async def _relay(
-    response: web.StreamResponse, run: RunReader, encoder: Encoder, after: int
+    run: RunReader, encoder: Encoder, after: int, response: web.StreamResponse
 ) -> None:
     number = 0
     prefix = b"id: %b:" % run.id.encode()
@@ -128,11 +138,10 @@ async def _relay(
         if isinstance(batch[-1], Ended):
             await response.write_eof(frames)
             return
-        if frames:
-            await response.write(frames)
+        await response.write(frames)
 
 
-async def _relay_data(response: web.StreamResponse, run: RunReader, encoder: DataEncoder) -> None:
+async def _relay_data(run: RunReader, encoder: DataEncoder, response: web.StreamResponse) -> None:
     while batch := await run.read():
         frames = b""
         for event in batch:
@@ -143,6 +152,5 @@ async def _relay_data(response: web.StreamResponse, run: RunReader, encoder: Dat
             if len(frames) >= WRITE_BYTES:
                 await response.write(frames)
                 frames = b""
-        if frames:
-            await response.write(frames)
+        await response.write(frames)
     return await response.write_eof(data_frames(encoder.cut_off()))

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 from appkit import RequestedCall, create_agent, mcp_server, tool
 from appkit.core.arguments.parsing import InvalidArguments, read_arguments
+from appkit.core.arguments.shape import Shape
 from appkit.core.text import to_json
 from appkit.testing import ScriptedModel
 from tests.standin.mcp import Mcp
@@ -70,12 +71,12 @@ def with_schema(field, **more):
 
 def received(function, written):
     """The recorded value of `x`, after a trip through a store, and what the function gets."""
-    args, problem = read_arguments(f'{{"x": {written}}}', function.arguments.schema)
+    args, problem = read_arguments(f'{{"x": {written}}}', Shape.of(function.arguments.schema))
     if problem:
         raise InvalidArguments(problem)
     stored = msgspec.json.decode(msgspec.json.encode(args))
     assert repr(stored) == repr(args)
-    assert read_arguments(to_json(stored), function.arguments.schema) == (args, None)
+    assert read_arguments(to_json(stored), Shape.of(function.arguments.schema)) == (args, None)
     return stored["x"], function.arguments.parse(to_json(stored))["x"]
 
 
@@ -211,7 +212,9 @@ def test_a_decimal_keeps_every_digit_in_any_record():
     assert received(taking(Invoice), invoice)[1] == expected
     assert received(taking(Batch), f'{{"invoices": [{invoice}]}}')[1] == {"invoices": [expected]}
     assert received(taking(list[Line]), f'[{{"price": {MONEY}}}]')[1] == [Line(exact)]
-    assert whole.parse(to_json(read_arguments(invoice, whole.schema)[0])) == {"invoice": expected}
+    assert whole.parse(to_json(read_arguments(invoice, Shape.of(whole.schema))[0])) == {
+        "invoice": expected
+    }
 
 
 @pytest.mark.parametrize("kind", ["function", "pydantic", "mcp"])
@@ -379,6 +382,6 @@ anything = st.recursive(
 
 @given(anything, anything)
 def test_no_schema_makes_reading_fail(field, value):
-    args, problem = read_arguments(json.dumps({"a": value}), {"properties": {"a": field}})
+    args, problem = read_arguments(json.dumps({"a": value}), Shape.of({"properties": {"a": field}}))
 
     assert problem or msgspec.json.decode(msgspec.json.encode(args)) == args

@@ -33,9 +33,7 @@ class Arguments(NamedTuple):
     parse: Callable[[str], dict[str, Any]]  # JSON text to the function's keyword arguments
 
 
-def read_arguments(
-    text: str, schema: dict[str, Any] | None = None
-) -> tuple[dict[str, Any], str | None]:
+def read_arguments(text: str, shape: Shape | None = None) -> tuple[dict[str, Any], str | None]:
     """Read what a model meant by `text`. On failure, returns no arguments and the reason."""
     text = well_formed(text).strip()
     try:
@@ -43,7 +41,7 @@ def read_arguments(
     except ValueError as error:
         return {}, f"they must be one JSON object ({error}). Received: {text[:200]}"
     try:
-        arguments = Reading().value(written, Shape.of(schema or {}))
+        arguments = Reading().value(written, shape or Shape.of({}))
         msgspec.json.encode(arguments)
     except UnicodeEncodeError:
         return {}, "they hold half of a surrogate pair, which is no character."

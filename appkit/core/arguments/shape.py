@@ -15,6 +15,7 @@ Schema = dict[str, Any]
 # References and unions can multiply a small schema without end.
 MAX_FORMS = 64
 MAX_STEPS = 250
+MAX_KNOWN = 1000  # shapes that are remembered for one schema
 
 _TYPES = {
     str: "string",
@@ -91,6 +92,7 @@ class Shape:
     def __init__(self, forms: list[Form], known: dict[object, "Shape"]) -> None:
         self._forms = forms
         self._known = known  # shared by a schema's shapes, so that each is worked out once
+        self._fields: dict[str, Shape] = {}
 
     @classmethod
     def of(cls, schema: Schema) -> "Shape":
@@ -133,7 +135,11 @@ class Shape:
         )
 
     def field(self, name: str) -> "Shape":
-        return self._either([(form.field(name), form.roots) for form in self._objects])
+        if (shape := self._fields.get(name)) is None:
+            shape = self._either([(form.field(name), form.roots) for form in self._objects])
+            if name in (self.names or ()):
+                self._fields[name] = shape
+        return shape
 
     def item(self, index: int) -> "Shape":
         return self._either([(form.item(index), form.roots) for form in self._arrays])
@@ -161,11 +167,13 @@ class Shape:
     def _either(self, nodes: list[_Node]) -> "Shape":
         distinct = {id(node[0]): node for node in nodes}
         key = tuple(distinct)
-        if key not in self._known:
+        if (shape := self._known.get(key)) is None:
             steps = iter(range(MAX_STEPS))
             forms = [form for node in distinct.values() for form in _forms(*node, steps)]
-            self._known[key] = Shape(forms if 0 < len(forms) <= MAX_FORMS else _ANY, self._known)
-        return self._known[key]
+            shape = Shape(forms if 0 < len(forms) <= MAX_FORMS else _ANY, self._known)
+            if len(self._known) < MAX_KNOWN:
+                self._known[key] = shape
+        return shape
 
 
 _ANY = [Form({}, ())]

@@ -1,7 +1,8 @@
 """Assembles a chat-completions stream, in any of the shapes that providers give it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -79,7 +80,33 @@ class _Chunk(Struct, gc=False):
     object: Any = None  # "error" on vLLM and Mistral
 
 
-_decoder = msgspec.json.Decoder(_Chunk)
+# Nearly every chunk of an answer has some text and nothing else. These types refuse any other, so
+# the decoder does in C what `ChatReply._take` would have to check field by field.
+
+
+class _OnlyText(Struct, gc=False):
+    content: str
+    reasoning_content: None = None
+    reasoning: None = None
+    reasoning_details: None = None
+    tool_calls: None = None
+    refusal: None = None
+
+
+class _Unfinished(Struct, gc=False):
+    delta: _OnlyText
+    finish_reason: None = None
+
+
+class _Token(Struct, gc=False):
+    choices: tuple[_Unfinished]
+    usage: dict[str, Any] | None = None
+    error: None = None
+    error_code: None = None
+    object: Literal["chat.completion.chunk", None] = None
+
+
+_decoder, _decode_token = msgspec.json.Decoder(_Chunk), msgspec.json.Decoder(_Token).decode
 
 
 @dataclass(eq=False)
@@ -130,7 +157,7 @@ class ChatReply:
     def feed(self, frames: list[Frame]) -> list[Piece]:
         """Take in some frames, and return their events. Adjacent text is joined into one event."""
         try:
-            for name, data in frames:
+            for name, data in self._other_than_tokens(frames):
                 if data[:6] == b"[DONE]":
                     self._done()
                     break
@@ -157,6 +184,21 @@ class ChatReply:
             reasoning.append(Reasoning("".join(self._unsigned)))
         calls = tuple(map(self._requested, self._calls))
         return Finish(self._reason, calls, tuple(reasoning), _usage(self._usage))
+
+    def _other_than_tokens(self, frames: list[Frame]) -> Iterator[Frame]:
+        """Take in each frame that only adds to the answer's text, and yield the others."""
+        inline, text, thinking = self._inline, self._text, self._thinking
+        for name, data in frames:
+            if inline.state == "answering" and not (name or thinking or self._reason):
+                try:
+                    token = _decode_token(data)
+                except (ValueError, RecursionError):
+                    pass
+                else:
+                    text.append(token.choices[0].delta.content)
+                    self._usage = token.usage or self._usage
+                    continue
+            yield name, data
 
     def _requested(self, call: _Call) -> RequestedCall:
         name = self._names.ours(call.name)
@@ -207,10 +249,7 @@ class ChatReply:
             self._end(choice.finish_reason)
 
     def _say(self, text: str) -> None:
-        if self._inline.state == "answering" and not self._thinking:  # as for nearly every token
-            self._text.append(text)
-        else:
-            self._add(self._inline.feed(text))
+        self._add(self._inline.feed(text))
 
     def _add(self, pieces: list[Piece]) -> None:
         for piece in pieces:
@@ -230,10 +269,12 @@ class ChatReply:
             self._unsigned.append(text)
 
     def _flush(self) -> None:
-        for kind, parts in ((Thinking, self._thinking), (Text, self._text)):
-            if parts:
-                self._events.append(kind("".join(parts)))
-                parts.clear()
+        if self._thinking:
+            self._events.append(Thinking("".join(self._thinking)))
+            self._thinking.clear()
+        if text := "".join(self._text):
+            self._events.append(Text(text))
+        self._text.clear()
 
     def _take_blocks(self, blocks: list[_Block]) -> None:
         for block in blocks:

@@ -97,8 +97,8 @@ def _read_reply(text: str, finish: Finish, tools: Toolset) -> Reply:
 
 def _read_call(wanted: RequestedCall, tools: Toolset, cut_off: bool) -> tuple[ToolCall, str | None]:
     tool = tools.get(wanted.name)
-    schema = tool.arguments.schema if tool else None
-    args, problem = ({}, CUT_OFF) if cut_off else read_arguments(wanted.arguments, schema)
+    shape = tool.shape if tool else None
+    args, problem = ({}, CUT_OFF) if cut_off else read_arguments(wanted.arguments, shape)
     # Our own id, because providers repeat theirs or leave them out.
     call_id = f"call_{new_id().replace('-', '')}"
     call = ToolCall(call_id, well_formed(wanted.name), args, wanted.signature, wanted.issuer)

@@ -197,7 +197,7 @@ class _Call:
     async def finish(self, response: web.StreamResponse | None) -> Payload:
         while batch := await self._run.read():
             steps = [step for event in batch for step in self._take(event)]
-            if steps and response is not None:
+            if response is not None:
                 await response.write(data_frames(steps))
         return self._rpc.result(await self._result())
 
