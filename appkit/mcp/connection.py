@@ -47,6 +47,7 @@ class Connection:
         self.trouble: str | None = None
         self.server = server
         self._policy = policy
+        self._workspace = Workspace()
         self._endpoint: Endpoint | None = None
         self._issues_sessions = False
         self._listing = Listing()
@@ -136,7 +137,7 @@ class Connection:
         return opened()
 
     async def _send(self, request: Request, effect: Effect, ctx: ToolContext) -> Result:
-        user = Workspace().acting_as(ctx.caller)
+        user = self._workspace.acting_as(ctx.caller)
         if self._endpoint and self._endpoint.takes_tokens:
             await user.login()  # which refuses, behind a proxy, a user who has no token
         try:

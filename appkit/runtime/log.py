@@ -28,12 +28,12 @@ from appkit.core.messages import (
     aside_id,
     now_ms,
     to_ms,
-    without_asides,
 )
 from appkit.core.notes import Note, Opened
 from appkit.core.tools import Tool, Toolset
-from appkit.runtime import extras
+from appkit.runtime import extras, window
 from appkit.runtime.attachments import READ_TOOL, needs_read_tool
+from appkit.runtime.past import NO_PAST, Past, past_of
 
 TRY_AGAIN = (
     "[Not from the user: that answer is not valid ({}). Give the whole answer again, in the form "
@@ -88,6 +88,7 @@ class Conversation(Struct, eq=False):
     lineage: tuple[str, ...]  # the ids from the run's own conversation down to this one
     origin: Origin | None
     messages: list[Message]
+    past: Past = NO_PAST  # of the first of those, which came before the run
     open: dict[str, Call] = {}  # its calls that have no result
     replies: list[Message] = []
     consulting: bool = False  # a service that runs tools itself may be at work
@@ -107,6 +108,15 @@ class Conversation(Struct, eq=False):
             return own
         return _joined(own, (output, *self.extra_tools) if output else self.extra_tools)
 
+    def for_model(self) -> tuple[list[Message], int | None]:
+        """Return the messages as a model reads them, and their size unless some are to be cut."""
+        past, size = self.past, self.past.size
+        if own := self.messages[len(past.spoken) :]:
+            own = history.for_model(own)
+            size += window.size(own)
+        is_whole = not self.summary and past.large_result_chars <= window.FRESH_RESULT_CHARS
+        return past.for_model + own, size if is_whole else None
+
     @property
     def has_answered(self) -> bool:
         return bool(self.replies) and not self.replies[-1].tool_calls
@@ -125,19 +135,12 @@ class Log:
     def __init__(self, opened: Opened, earlier: Sequence[Message]) -> None:
         """`earlier` is the thread up to the run's opening. Nothing in it is ever run."""
         self.opened = opened
-        self.top = top = Conversation("", ("",), None, without_asides(earlier))
-        self.results: list[Message] = []  # of the whole thread, sub-agents included
-        has_files = False
-        for message in earlier:
-            if message.role == "tool":
-                self.results.append(message)
-            elif type(message.note) is notes.Summarised:
-                top.summary = message.note
-            if message.files:
-                has_files = True
-        top.extra_tools = extras.tools_of(opened)
-        if has_files and needs_read_tool(top.messages):
-            top.extra_tools = READ_TOOL, *top.extra_tools
+        past = past_of(earlier)
+        self.top = Conversation("", ("",), None, [*past.spoken], past, summary=past.summary)
+        self.top.extra_tools = extras.tools_of(opened)
+        if past.has_files and needs_read_tool(past.spoken):
+            self.top.extra_tools = READ_TOOL, *self.top.extra_tools
+        self.results = [*past.results]  # of the whole thread, sub-agents included
         self.conversations = {"": self.top}
         self.question = earlier[-1:]
         self._newest = earlier[-1] if earlier else None

@@ -6,10 +6,11 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from appkit.concurrency.pacing import give_way
-from appkit.core import history, notes
+from appkit.core import notes
 from appkit.core.messages import Message, Outcome, Thread, as_title, new_id, now, response_id
 from appkit.core.policy import Limits
 from appkit.errors import AppKitError, Conflict, ThreadMoved, ThreadNotFound, TooLarge
+from appkit.runtime import past
 from appkit.runtime.log import Log
 from appkit.runtime.recorder import result
 from appkit.runtime.steps import closing_results
@@ -119,7 +120,7 @@ def _check_size(messages: Sequence[Message]) -> None:
     too_many = len(messages) > MAX_THREAD_MESSAGES and (
         sum(not message.is_aside for message in messages) > MAX_THREAD_MESSAGES
     )
-    if too_many or history.stored_chars(messages) > MAX_THREAD_CHARS:
+    if too_many or past.stored_chars(messages) > MAX_THREAD_CHARS:
         limits = f"{MAX_THREAD_MESSAGES} messages or {MAX_THREAD_CHARS} characters"
         raise TooLarge(f"This thread has reached its limit of {limits}. Start a new one.")
 

@@ -28,6 +28,7 @@ DROPPED = "[Earlier messages were left out to fit the context window.]\n\n"
 AGED = "\n\n[This result is old, so the rest of it is no longer shown.]"
 FRESH_RESULT_CHARS = 60_000  # of the large results of earlier turns, the newest first
 AGED_CHARS = 2000
+LARGE_CHARS = 2 * AGED_CHARS
 SHORT_CHARS = 200  # results up to this length are never cut, which covers every refusal
 
 Key = tuple[str, str]  # a model and a thread: characters per token differ by language
@@ -96,7 +97,7 @@ def aged(messages: Sequence[Message]) -> Sequence[Message]:
     room, cut = FRESH_RESULT_CHARS, {}
     for at in range(last_turn(messages) - 1, 0, -1):
         result = messages[at]
-        if len(result.content) > 2 * AGED_CHARS and result.role == "tool":
+        if len(result.content) > LARGE_CHARS and result.role == "tool":
             if _name_of(result, messages[:at]) == LOAD_SKILL:  # it is instructions, not data
                 continue
             if (room := room - len(result.content)) < 0:

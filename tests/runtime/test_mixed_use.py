@@ -122,4 +122,4 @@ async def test_any_mix_leaves_everything_in_order(workspace, serve, models, seed
     assert [name.rpartition("/")[2] for name in running if "appkit/runtime" in name] == [
         "supervisor.py"
     ]
-    assert b"appkit_live_runs 0.0" in supervisor.metrics.render()
+    assert b"appkit_live_runs 0.0" in await asyncio.to_thread(supervisor.metrics.render)

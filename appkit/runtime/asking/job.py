@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from appkit.concurrency.pacing import give_way
-from appkit.core import history, notes
+from appkit.core import notes
 from appkit.core.events import Text, Thinking, Trimmed
 from appkit.core.messages import Message, Usage, aside_id
 from appkit.core.model import (
@@ -90,11 +90,14 @@ class ModelJob(Job):
         context, windows = self.context, self.context.services.windows
         key = model_name(self._agent.adapter), context.thread_id
         run_id = context.recorder.log.opened.stream_id
-        whole: Sequence[Message] = history.for_model(self._conversation.messages)
+        whole, size = self._conversation.for_model()
         if context.agent and context.agent.takes_result_ids:
-            whole = labelled(whole, context.recorder.log.results)
+            whole, size = labelled(whole, context.recorder.log.results), None
         budget = known = windows.budget(key, run_id)
-        messages, trimmed = await self._fitted(whole, budget, request.tools)
+        fits = size is not None and size <= budget
+        messages, trimmed = (
+            (whole, None) if fits else await self._fitted(whole, budget, request.tools)
+        )
         while True:
             if len(messages) < len(whole):  # so what is left fills the window
                 await give_way()

@@ -50,7 +50,7 @@ async def base_request(
         sections.append(await _instructions(context, conversation, agent))
     if agent.briefings:
         sections += await _briefings(context, agent)
-    sections += [m.content for m in conversation.messages if m.role == "system"]
+    sections += conversation.past.instructions
     max_tokens, params = definition.max_tokens, dict(definition.generation_params)
     if not conversation.id:  # the caller's wishes are for the agent that it called
         max_tokens, params = opened.max_tokens or max_tokens, params | opened.params
