@@ -1,6 +1,6 @@
 """What the thread store and the ledger ask of SQLite and PostgreSQL alike."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from typing import Any, Protocol
 
 from msgspec import Struct
@@ -47,12 +47,15 @@ class Database(Protocol):
     instance: str  # the name under which this process holds leases
     dialect: Dialect
     shared: bool  # whether instances on other machines may use it
-    writable: bool  # False from a write that the database could not take until one that it could
 
-    async def read(self, sql: str, *values: object) -> Rows:
+    @property
+    def writable(self) -> bool:
+        """False from a write that the database could not take until one that it could."""
+
+    def read(self, sql: str, *values: object) -> Awaitable[Rows]:
         """It waits for no writer. Like `write`, it raises `Unavailable` during an outage."""
 
-    async def write(self, *statements: Statement) -> None:
+    def write(self, *statements: Statement) -> Awaitable[None]:
         """Run them as one transaction, which is durable when this returns.
 
         One of them may have bytes, as its last value.

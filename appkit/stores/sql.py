@@ -68,10 +68,10 @@ class SqlThreadStore:
         self._recent = Recent[_Read](MAX_CACHED_CHARS, CACHE_SECONDS)
 
     async def create(self, thread: Thread) -> None:
-        rows = _rows_of(thread.id, thread.messages)
+        rows, chars = _rows_of(thread.id, thread.messages)
         summary = thread.id, thread.user_id, thread.title, thread.created_at, thread.updated_at
         insert = "INSERT INTO threads VALUES ($1, $2, $3, $4, $5, CAST($6 AS INTEGER))"
-        await self._change(may(insert, *summary, len(rows)), rows, _joined_write(self, thread.id))
+        await self._change(thread.id, may(insert, *summary, len(rows)), rows, chars)
 
     async def get(self, thread_id: str, user_id: str) -> Thread | None:
         """Read a thread, in pages if it is long. Rows that are in the cache are not read again."""
@@ -93,9 +93,9 @@ class SqlThreadStore:
             count = min(count * PAGE_CHARS // (chars + 1) + 1, count * 16)
 
     async def add_messages(self, thread_id: str, user_id: str, messages: Sequence[Message]) -> bool:
-        rows = _rows_of(thread_id, messages)
+        rows, chars = _rows_of(thread_id, messages)
         touch = must(_TOUCH, thread_id, user_id, now(), len(rows))
-        return await self._change(touch, rows, _joined_write(self, thread_id))
+        return await self._change(thread_id, touch, rows, chars)
 
     async def list(
         self, user_id: str, limit: int, before: Position | None = None
@@ -108,20 +108,31 @@ class SqlThreadStore:
 
     async def rename(self, thread_id: str, user_id: str, title: str) -> bool:
         update = f"UPDATE threads SET title = $3 WHERE {_OWNED}"
-        return await self._change(must(update, thread_id, user_id, title))
+        return await self._change(None, must(update, thread_id, user_id, title))
 
     async def delete(self, thread_id: str, user_id: str) -> bool:
         self._recent.forget(thread_id)
         delete = must(f"DELETE FROM threads WHERE {_OWNED}", thread_id, user_id)
-        return await self._change(delete, (), _joined_write(self, thread_id))
+        return await self._change(thread_id, delete)
 
     async def _change(
-        self, change: Statement, then: Sequence[Statement] = (), joined: JoinedWrite | None = None
+        self,
+        thread_id: str | None,
+        change: Statement,
+        rows: Sequence[Statement] = (),
+        chars: int = 0,
     ) -> bool:
-        """Run `change` and `then` in one transaction. Returns False if there is no thread."""
-        statements = *(joined.statements if joined else ()), change, *then
+        """Run `change`, add `rows` of `chars` characters, and return whether the thread exists.
+
+        The ledger's statements for `thread_id`, if it has any, join the transaction.
+        """
+        joined = joining.get()
+        if joined and (joined.database, joined.thread_id) == (self._database, thread_id):
+            statements = *(() if joined.landed else joined.statements), change, *rows
+        else:
+            joined, statements = None, (change, *rows)
         try:
-            if (chars := sum(len(str(row.values[-1])) for row in then)) > LARGE_BYTES:
+            if chars > LARGE_BYTES:
                 async with self._large_write:  # one at a time, so other commits fit in between
                     await give_way()
                     await self._database.write_large(chars, *statements)
@@ -140,12 +151,6 @@ def database_of(store: object) -> Database | None:
     return store._database if isinstance(store, SqlThreadStore) else None
 
 
-def _joined_write(store: SqlThreadStore, thread_id: str) -> JoinedWrite | None:
-    joined = joining.get()
-    fits = joined and joined.database is store._database and joined.thread_id == thread_id
-    return joined if joined and fits and not joined.landed else None
-
-
 @cache
 def _page(dialect: Dialect) -> str:
     """SQL for a thread and $5 of its rows.
@@ -160,11 +165,14 @@ def _page(dialect: Dialect) -> str:
     return f"SELECT {_SUMMARY}, steps, ({joined}) FROM threads WHERE {_OWNED}"
 
 
-def _rows_of(thread_id: str, messages: Sequence[Message]) -> list[Statement]:
-    """Make a row for each stretch of asides or of other messages, counted from the end."""
+def _rows_of(thread_id: str, messages: Sequence[Message]) -> tuple[list[Statement], int]:
+    """Make a row for each stretch of asides or of other messages, and count their characters."""
     stretches = [(aside, to_json([*group])) for aside, group in groupby(messages, _is_aside)]
-    numbered = enumerate(reversed(stretches or [(False, "[]")]))
-    return [may(_INSERT[aside], thread_id, back, text) for back, (aside, text) in numbered]
+    rows, chars = [], 0
+    for from_end, (aside, text) in enumerate(reversed(stretches or [(False, "[]")])):
+        rows.append(may(_INSERT[aside], thread_id, from_end, text))
+        chars += len(text)
+    return rows, chars
 
 
 def _messages(text: str) -> list[Message]:

@@ -8,11 +8,13 @@ and a third copies large writes from the write-ahead log to the database's own f
 import asyncio
 import sqlite3
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
+from queue import SimpleQueue
+from threading import Thread
 from typing import Any, Self
 
 from appkit.concurrency.blocking import in_thread
@@ -31,6 +33,7 @@ CHECKPOINT_BYTES = 1 << 20
 _CHECKPOINT = "PRAGMA wal_checkpoint(PASSIVE)"
 
 Job = Sequence[Statement]
+Batch = list[tuple[Job, asyncio.Future[Any]]]
 Performer = Callable[[sqlite3.Connection, list[Job]], list[Any]]  # a result or an error for each
 
 
@@ -58,7 +61,6 @@ class Sqlite:
     shared = False
 
     def __init__(self) -> None:
-        self.writable = True
         self._reader, self._writer = _Worker(_read), _Worker(_commit)
         self._copier = _Worker(_read)
         self._uncopied = 0  # bytes of large writes since the last checkpoint
@@ -93,17 +95,15 @@ class Sqlite:
         await in_thread(self._opened.close)
         self._rename()
 
-    async def read(self, sql: str, *values: object) -> Rows:
-        rows: Rows = await self._reader.submit([may(sql, *values)])
-        return rows
+    @property
+    def writable(self) -> bool:
+        return self._writer.in_order
 
-    async def write(self, *statements: Statement) -> None:
-        try:
-            await self._writer.submit(statements)
-        except Unavailable:
-            self.writable = False
-            raise
-        self.writable = True
+    def read(self, sql: str, *values: object) -> Awaitable[Rows]:
+        return self._reader.submit([may(sql, *values)])
+
+    def write(self, *statements: Statement) -> Awaitable[None]:
+        return self._writer.submit(statements)
 
     async def write_large(self, size: int, *statements: Statement) -> None:
         """Left to itself, SQLite copies its log in the writer, 4 MB at a time, while all wait."""
@@ -152,60 +152,81 @@ def _use_wal(connection: sqlite3.Connection) -> None:
 
 
 class _Worker:
-    """A connection, and the thread that performs the jobs that have queued up for it."""
+    """A connection, and the thread that performs the jobs that have queued up for it.
+
+    An executor would do, but its futures and locks cost more than a small commit does.
+    """
 
     def __init__(self, perform: Performer) -> None:
+        self.in_order = True  # false from a job that the database could not take until one it could
         self._perform = perform
-        self._connection: sqlite3.Connection | None = None
-        self._waiting: list[tuple[Job, asyncio.Future[Any]]] = []
-        self._pump: asyncio.Task[None] | None = None
+        self._thread: Thread | None = None
+        self._waiting: Batch = []
+        self._batches = SimpleQueue[tuple[Performer, Batch] | None]()
+        self._is_busy = False  # a batch is being gathered or performed
 
     def start(self, connection: sqlite3.Connection) -> None:
-        self._connection = connection
-        self._thread = ThreadPoolExecutor(1, "sqlite")
+        self._thread = Thread(target=self._serve, args=[connection], name="sqlite", daemon=True)
+        self._thread.start()
 
     async def stop(self) -> None:
-        connection, self._connection = self._connection, None
-        if self._pump:
-            await self._pump
-        if connection:
-            await in_thread(self._thread.shutdown)
+        thread, self._thread = self._thread, None
+        if thread:
+            while self._waiting:
+                self._send_batch()
+            self._batches.put(None)
+            await in_thread(thread.join)
 
     async def tidy(self, script: str) -> None:
         """Run SQL between two batches. It is upkeep, so if it fails, it can wait for next time."""
-        if connection := self._connection:
-            with suppress(sqlite3.OperationalError):
-                done = self._thread.submit(connection.executescript, script)
-                await asyncio.shield(asyncio.wrap_future(done))
+        if self._thread:
+            self._batches.put((_try_script, [([may(script)], done := asyncio.Future[None]())]))
+            await done
 
     def submit(self, job: Job) -> asyncio.Future[Any]:
-        if self._connection is None or len(self._waiting) >= MAX_QUEUED:
+        if self._thread is None or len(self._waiting) >= MAX_QUEUED:
+            self.in_order = False
             raise Unavailable("The thread store is closed or overloaded.")
         result: asyncio.Future[Any] = asyncio.Future()
         self._waiting.append((job, result))
-        if self._pump is None:
-            self._pump = asyncio.create_task(self._perform_waiting(self._connection))
+        if not self._is_busy:
+            self._is_busy = True
+            result.get_loop().call_soon(self._gather, 1)
         return result
 
-    async def _perform_waiting(self, connection: sqlite3.Connection) -> None:
-        loop = asyncio.get_running_loop()
-        try:
-            while self._waiting:
-                await self._let_others_join()
-                batch, self._waiting = self._waiting[:MAX_BATCH], self._waiting[MAX_BATCH:]
-                jobs = [job for job, _ in batch]
-                results = await loop.run_in_executor(self._thread, self._perform, connection, jobs)
-                for (_, future), result in zip(batch, results, strict=True):
-                    _deliver(future, result)
-        finally:
-            self._pump = None
+    def _gather(self, seen: int) -> None:
+        """Let others join the batch for as long as each round of the loop brings more of them."""
+        if seen < len(self._waiting) < MAX_BATCH:
+            self._waiting[0][1].get_loop().call_soon(self._gather, len(self._waiting))
+        elif self._waiting:
+            self._send_batch()
+        else:
+            self._is_busy = False
 
-    async def _let_others_join(self) -> None:
-        """Yield to the loop for as long as each of its rounds brings more work."""
-        seen = 0
-        while seen < len(self._waiting) < MAX_BATCH:
-            seen = len(self._waiting)
-            await asyncio.sleep(0)
+    def _send_batch(self) -> None:
+        batch, self._waiting = self._waiting[:MAX_BATCH], self._waiting[MAX_BATCH:]
+        self._batches.put((self._perform, batch))
+
+    def _serve(self, connection: sqlite3.Connection) -> None:
+        while work := self._batches.get():
+            perform, batch = work
+            results = perform(connection, [job for job, _ in batch])
+            batch[0][1].get_loop().call_soon_threadsafe(self._deliver, perform, batch, results)
+            del work, batch, results  # or they would stay in memory until the next batch
+
+    def _deliver(self, perform: Performer, batch: Batch, results: list[Any]) -> None:
+        for (_, future), result in zip(batch, results, strict=True):
+            if not future.cancelled():
+                _settle(future, result)
+        if perform is self._perform:
+            self.in_order = not isinstance(results[-1], sqlite3.OperationalError)
+            self._gather(0)
+
+
+def _try_script(connection: sqlite3.Connection, jobs: list[Job]) -> list[None]:
+    with suppress(sqlite3.Error):
+        connection.executescript(jobs[0][0].sql)
+    return [None]
 
 
 def _read(connection: sqlite3.Connection, jobs: list[Job]) -> list[Rows | Exception]:
@@ -222,7 +243,7 @@ def _commit(connection: sqlite3.Connection, jobs: list[Job]) -> list[Exception |
     try:
         with connection:
             connection.execute("BEGIN IMMEDIATE")
-            for statement in (statement for job in jobs for statement in job):
+            for statement in chain.from_iterable(jobs):
                 cursor = connection.execute(_numbered(statement.sql), statement.values)
                 if statement.required and cursor.rowcount < 1 and not cursor.fetchall():
                     raise Unmet(statement)
@@ -239,14 +260,12 @@ def _numbered(sql: str) -> str:
     return sql.replace("$", "?")
 
 
-def _deliver(future: asyncio.Future[Any], result: object) -> None:
-    if future.cancelled():
-        return
-    if isinstance(result, sqlite3.OperationalError):  # the disk, or another process's lock
+def _settle(future: asyncio.Future[Any], result: object) -> None:
+    if not isinstance(result, Exception):
+        future.set_result(result)
+    elif isinstance(result, sqlite3.OperationalError):  # the disk, or another process's lock
         future.set_exception(Unavailable(f"The thread store is out of order: {result}."))
     elif isinstance(result, Unmet):  # its traceback leads back to it, and would keep the batch
         future.set_exception(result.with_traceback(None))
-    elif isinstance(result, Exception):
-        future.set_exception(result)
     else:
-        future.set_result(result)
+        future.set_exception(result)

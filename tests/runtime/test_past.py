@@ -3,6 +3,7 @@
 import random
 
 import pytest
+from msgspec.structs import replace
 
 from appkit.core import history
 from appkit.core.messages import Message, ToolCall, aside_id, without_asides
@@ -30,6 +31,11 @@ def some_message(dice, thread):
     )
 
 
+def told(messages):
+    """A result that is made up for a call that has none has a new id each time."""
+    return [(m.role, m.content, m.tool_calls, m.tool_call_id) for m in messages]
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_a_thread_that_grows_or_is_rewritten_gives_the_same_past(seed):
     dice, thread = random.Random(seed), [Message("user", "Hello.")]
@@ -41,8 +47,9 @@ def test_a_thread_that_grows_or_is_rewritten_gives_the_same_past(seed):
 
         found = past.past_of([*thread])
 
-        assert found == past.NO_PAST.plus(thread)
-        assert found.for_model == history.for_model(without_asides(thread))
+        afresh = past.NO_PAST.plus(thread)
+        assert replace(found, for_model=[]) == replace(afresh, for_model=[])
+        assert told(found.for_model) == told(history.for_model(without_asides(thread)))
         assert found.size == window.size(found.for_model)
         # Each piece counts the brackets of its own lists.
         assert past.stored_chars([*thread]) == pytest.approx(history.stored_chars(thread), abs=400)
