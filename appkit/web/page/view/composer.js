@@ -179,7 +179,8 @@ export class ComposerView extends View {
     const { draft } = thread;
     if (!draft.isReady || !thread.isLoaded) return;
     const [question, agent] = [{ content: draft.text, files: draft.files }, app.agent];
-    draft.set({ text: "", files: [], agent: null });
+    // With no pick, the agent of an older message that was not sent would be next.
+    draft.set({ text: "", files: [], agent: draft.sends.length ? agent : null });
     send(thread, question, agent);
     this.set({ hasJustSent: true });
     setTimeout(() => this.set({ hasJustSent: false }), STOP_AFTER_MS);
