@@ -137,7 +137,8 @@ function chartedTable(result) {
   const table = result?.files?.some(isImage) && tableIn(result);
   if (!table || table.isCut || table.rows > MAX_ROWS_BY_A_CHART) return null;
   const value = parsed(result.output);
-  const text = JSON.stringify({ columns: value.columns, data: rowsIn(value) });
+  const { columns, data } = value; // any other field is for the model
+  const text = Array.isArray(value) ? result.output : JSON.stringify({ columns, data });
   return h(ResultView, { text, csv: csvOf(result) });
 }
 
