@@ -13,7 +13,7 @@ _MISTAKES = {
         "Write a group as group:NAME, and a user with no prefix."
     ),
     r"^@|^(?!group:).*\*|^group:\s*\*$": "There are no wildcards. Name a group that has them all.",
-    r"^(?!group:).*[,;]|^[^@\s]+@[^@\s]+\s.*@|[,;\s]group:": "Give each name as an item of its own.",
+    r"^(?!group:).*[,;]|^[^@\s]+@[^@\s]+\s.*@|[,;\s]group:": "Make each name an item of its own.",
     "^[\"'\u2018\u201c\u201e]": "Remove the quotation marks.",
 }
 
