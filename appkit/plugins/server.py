@@ -64,6 +64,7 @@ class Server(Plugin):
         await self._runner.setup()
         assert self._runner.server
         connections.refuse_odd_expectations(self._runner.server)
+        connections.admit_in_turn(self._runner.server)
         try:
             await web.TCPSite(self._runner, host, port, backlog=BACKLOG).start()
         except (OSError, OverflowError) as error:

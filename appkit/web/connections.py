@@ -1,7 +1,9 @@
-"""Deals with clients that stall or send nonsense, before any route sees them."""
+"""Deals with clients that stall, flood or send nonsense, before any route sees them."""
 
 import asyncio
-from collections.abc import Awaitable
+from collections import deque
+from collections.abc import Awaitable, Callable
+from functools import partial
 
 from aiohttp import web
 
@@ -24,6 +26,63 @@ def refuse_odd_expectations(server: web.Server) -> None:
         return handle(request) if request.headers.get("Expect", "").isascii() else refuse()
 
     server.request_handler = screened
+
+
+def admit_in_turn(server: web.Server) -> None:
+    """Begin one new connection's request in each round of the event loop, as it accepts them.
+
+    A client may open thousands and then send on all at once. If a single round took those on,
+    every answer that is under way would stand still for it.
+    """
+    register, turns = server.connection_made, _OneARound()
+
+    def connection_made(handler: web.RequestHandler, transport: asyncio.Transport) -> None:
+        register(handler, transport)
+        transport.set_protocol(_Newcomer(handler, transport, turns))
+
+    server.connection_made = connection_made  # type: ignore[method-assign]
+
+
+class _OneARound:
+    def __init__(self) -> None:
+        self.is_taken = False
+        self.waiting: deque[Callable[[], None]] = deque()
+
+    def take(self) -> None:
+        self.is_taken = True
+        asyncio.get_running_loop().call_soon(self._next)
+
+    def _next(self) -> None:
+        self.is_taken = False
+        if self.waiting:
+            self.take()
+            self.waiting.popleft()()
+
+
+class _Newcomer(asyncio.Protocol):
+    """Stands in for a connection's handler until its first bytes arrive."""
+
+    def __init__(
+        self, handler: web.RequestHandler, transport: asyncio.Transport, turns: _OneARound
+    ) -> None:
+        self._handler, self._transport, self._turns = handler, transport, turns
+
+    def data_received(self, data: bytes) -> None:
+        self._transport.set_protocol(self._handler)
+        if self._turns.is_taken:
+            self._transport.pause_reading()
+            self._turns.waiting.append(partial(self._go_on, data))
+        else:
+            self._turns.take()
+            self._handler.data_received(data)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._handler.connection_lost(exc)
+
+    def _go_on(self, data: bytes) -> None:
+        if not self._transport.is_closing():
+            self._transport.resume_reading()
+            self._handler.data_received(data)
 
 
 async def drop_stalled(server: web.Server) -> None:

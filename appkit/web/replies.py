@@ -54,7 +54,10 @@ class Refusal(NamedTuple):
         return self._replace(field=names.get(self.field or "", self.field))
 
     def reply(self, body: object) -> web.Response:
-        return json_reply(body, self.status, self.headers)
+        response = json_reply(body, self.status, self.headers)
+        if self.status == 429:  # or a flood's thousands of connections would all close at once
+            response.force_close()
+        return response
 
 
 ErrorReply = Callable[[web.Request, Refusal], web.Response]
