@@ -164,6 +164,15 @@ async def parallel_branches(heavy: Heavy, scale: int) -> None:
 
 
 @case()
+async def deletions(heavy: Heavy, scale: int) -> None:
+    """Threads of 9.4 MB, all at once."""
+    last = (await heavy.long_thread(LONG_TEXTS, 10))[-1]
+    copies = [(await heavy.respond([], last["id"]))[1] for _ in range(2 * scale)]
+    sent = (heavy.send("DELETE", f"/api/agents/threads/{copy['thread_id']}") for copy in copies)
+    expect({status for status, _ in await asyncio.gather(*sent)}, {200})
+
+
+@case()
 async def parallel_reads(heavy: Heavy, scale: int) -> None:
     last = (await heavy.long_thread(LONG_TEXTS, 10))[-1]["id"]
     reads = (heavy.send("GET", f"/responses/{last}") for _ in range(250 * scale))

@@ -53,6 +53,7 @@ class PostgresThreadStore(SqlThreadStore):
                 f"Cannot keep threads in PostgreSQL: {describe(error)}. Check {setting}, and that "
                 f"the role owns the schema {schema} or may create it."
             ) from None
+        await self._finish_deleting()
         return self
 
     async def __aexit__(self, *exception: object) -> None:

@@ -51,6 +51,7 @@ class SqliteThreadStore(SqlThreadStore):
                 f"Cannot keep threads in {self.path}: {error}. "
                 "Set APPKIT_DATABASE_URL to sqlite:///PATH or postgresql://..."
             ) from None
+        await self._finish_deleting()
         return self
 
     async def __aexit__(self, *exception: object) -> None:
