@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
@@ -11,7 +10,7 @@ import aiohttp
 import psutil
 import uvloop
 
-from benchmarks.bystander import MAX_WAIT_MS, _bystander
+from benchmarks.bystander import MAX_WAIT_MS, _bystander, put_first
 from benchmarks.driver import CHAT, connect, events
 from benchmarks.lineup import start_model
 from benchmarks.model import Script
@@ -20,6 +19,7 @@ from benchmarks.project import project, served
 from tests.support import sample_files
 from tests.support.postgres import Postgres
 
+PARTS = "singly", "SQLite", "PostgreSQL"
 MAX_ADDED_MB = 200
 PIECE = 64 << 10
 FILES = "/api/agents/files"
@@ -140,21 +140,21 @@ async def singly(server: Server) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.files", description=__doc__)
     parser.add_argument("--count", type=int, default=50, help="of files at once")
-    count = parser.parse_args().count
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    options = parser.parse_args()
     pin_driver()
     with start_model() as model, project() as root, Postgres() as postgres:
-        # It would be on another machine, so it yields its core to the bystander.
-        postmaster = int((postgres.folder / "data/postmaster.pid").read_text().split()[0])
-        os.setpriority(os.PRIO_PROCESS, postmaster, 10)
         urls = {"SQLite": f"sqlite:///{root}/threads.db", "PostgreSQL": postgres.url("postgres")}
-        hooked = project(options="hooks=[ScriptLast()]", head=SCRIPT_LAST)
-        with hooked as other, served(model, other) as server:
-            uvloop.run(singly(server))
+        if "singly" in options.only:
+            hooked = project(options="hooks=[ScriptLast()]", head=SCRIPT_LAST)
+            with hooked as other, served(model, other) as server:
+                uvloop.run(singly(server))
+        put_first(model.process.pid)  # from here on, it serves only the bystander
         print(f"\n{'':<28}     s  CPU s  added MB  /health   turn (longest, in ms)")
         kept = []
-        for engine, url in urls.items():
-            with served(model, root, APPKIT_DATABASE_URL=url) as server:
-                kept.append(many(server, engine, count))
+        for engine in (engine for engine in urls if engine in options.only):
+            with served(model, root, APPKIT_DATABASE_URL=urls[engine]) as server:
+                kept.append(many(server, engine, options.count))
     if not all(kept):
         raise SystemExit(f"Over {MAX_ADDED_MB} MB were added, or others waited {MAX_WAIT_MS} ms.")
 

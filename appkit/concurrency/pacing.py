@@ -18,7 +18,7 @@ _turns: WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakValue
 async def give_way() -> None:
     """Wait for a turn at heavy work. It lasts until the caller next waits for something.
 
-    Callers go one at a time. After each, the loop is left to light work for as long again.
+    Callers go one at a time. After each, the loop is left to light work for twice as long.
     """
     loop = asyncio.get_running_loop()
     turn = _turns.setdefault(loop, asyncio.Lock())
@@ -27,6 +27,6 @@ async def give_way() -> None:
     started = perf_counter()
 
     def rest() -> None:
-        loop.call_later(min(perf_counter() - started, MAX_REST_SECONDS), turn.release)
+        loop.call_later(min(2 * (perf_counter() - started), MAX_REST_SECONDS), turn.release)
 
     loop.call_soon(rest)

@@ -18,6 +18,7 @@ from functools import lru_cache
 
 import aiohttp
 
+from appkit.concurrency.pacing import LARGE_BYTES, give_way
 from appkit.errors import ModelError
 from appkit.models.deadline import Deadline
 
@@ -64,6 +65,8 @@ class BodyReader:
     async def take(self) -> bytes:
         """Return all the bytes that have arrived, or none at the end of the body."""
         self._deadline.check()  # or a reply that never pauses would never time out
+        if self._last_bytes > LARGE_BYTES:
+            await give_way()
         body = self._body
         pieces = body._buffer
         while not pieces:

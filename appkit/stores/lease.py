@@ -4,8 +4,8 @@ Invariants:
 - Each commit, and each change of holder, replaces the row's `mark`. A commit needs the mark that
   its holder last wrote, so it lands at most once, and never after another has taken the run.
 - In our own stores, messages, events and the row change in one transaction.
-- With a store of the user's, the messages go first. Whoever takes the run after a commit therefore
-  finds its messages, and a commit that lost the race fails before any tool starts.
+- With a store of the user's, or huge events, the messages go first. Whoever takes the run after a
+  commit therefore finds its messages, and a commit that lost the race fails before any tool starts.
 """
 
 import asyncio
@@ -18,6 +18,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from appkit.concurrency.pacing import give_way
 from appkit.core import history
 from appkit.core.events import Ended, Event
 from appkit.core.messages import Message, Thread, ThreadSummary, new_id, now_ms
@@ -42,6 +43,7 @@ _NO_LIMIT = 1 << 62
 KEY_MS = 24 * 3600 * 1000
 
 PIECE_CHARS = 250_000
+MAX_JOINED_CHARS = 1_000_000  # of events. They repeat their messages, so would double the commit
 
 Write = Callable[[], Awaitable[None]]
 State = Literal["queued", "running", "waiting"]
@@ -193,10 +195,17 @@ class Lease:
         `events` are those after the first `copied`. A failed write is retried for `patience` times
         `RETRY_SECONDS`. Raises `LeaseLost` if another instance has taken the run.
         """
-        mark, upto = messages[-1].id if messages else new_id(), self.copied + len(events)
+        upto = self.copied + len(events)
+        journal = self._journal(upto, events) if events and self.entry.resumable else None
+        if journal and messages and len(str(journal.values[-1])) > MAX_JOINED_CHARS:
+            await give_way()
+            await self.commit(messages, (), patience=patience)
+            await give_way()
+            messages = ()
+        mark = messages[-1].id if messages else new_id()
         statements = [self._moving(mark, move), *entries, *self._holding(messages)]
-        if events and self.entry.resumable:
-            statements.append(self._journal(upto, events))
+        if journal:
+            statements.append(journal)
         give_up_at, failures = time.monotonic() + timing.RETRY_SECONDS * patience, 0
         while True:
             try:

@@ -8,6 +8,7 @@ import msgspec
 from aiohttp import web
 from aiohttp_sse import EventSourceResponse
 
+from appkit.concurrency.pacing import LARGE_BYTES, give_way
 from appkit.core.events import Ended, Event, Resumed
 from appkit.errors import TooManyRuns
 from appkit.runtime.runs import RunReader
@@ -133,7 +134,7 @@ async def _relay(
                     frames += b"%b%d\nevent: %b\ndata: %b\n\n" % (prefix, number, name, data)
                 number += 1
             if len(frames) >= WRITE_BYTES:
-                await response.write(frames)
+                await _write_much(response, frames)
                 frames = b""
         if isinstance(batch[-1], Ended):
             await response.write_eof(frames)
@@ -150,7 +151,13 @@ async def _relay_data(run: RunReader, encoder: DataEncoder, response: web.Stream
             if encoder.is_over:
                 return await response.write_eof(frames)
             if len(frames) >= WRITE_BYTES:
-                await response.write(frames)
+                await _write_much(response, frames)
                 frames = b""
         await response.write(frames)
     return await response.write_eof(data_frames(encoder.cut_off()))
+
+
+async def _write_much(response: web.StreamResponse, frames: bytes) -> None:
+    await response.write(frames)
+    if len(frames) > LARGE_BYTES:
+        await give_way()

@@ -310,7 +310,7 @@ async def test_a_cancelled_check_reads_no_further(monkeypatch):
         loop.call_soon_threadsafe(ended.set)
 
     monkeypatch.setattr("appkit.plugins.sql.check_read_only", paused)
-    check = asyncio.create_task(require_read_only("SELECT 1, 2, 3", "postgres", "ada"))
+    check = asyncio.create_task(require_read_only("SELECT 1" + ", 2" * 500, "postgres", "ada"))
     await begun.wait()
 
     check.cancel()

@@ -19,12 +19,14 @@ from appkit import (
     ThreadSummary,
     Usage,
     create_agent,
+    tool,
 )
 from appkit.core.messages import Outcome, Reasoning, ToolCall, as_title, aside_id, new_id
 from appkit.core.notes import Began, Delegated
 from appkit.errors import Unavailable
 from appkit.stores import schema
-from appkit.testing import ScriptedModel
+from appkit.stores.sql import database_of
+from appkit.testing import ScriptedModel, call
 from tests.support.databases import Postgres, Sqlite
 
 LONG_AGO = "2020-01-01T00:00:00.000Z"
@@ -144,7 +146,7 @@ async def test_pages_neither_skip_nor_repeat_threads_with_equal_times(store, siz
 async def test_a_long_thread_that_was_read_before_is_never_stale(database):
     async with database.store() as ours, database.store() as theirs:
         thread, said = await created(ours), []
-        for size in [1] * 40 + [600_000] * 3 + [1] * 40:  # so that pages grow and shrink
+        for size in [1] * 40 + [600_000] * 3 + [1] * 40:  # so that some pages are empty
             said += [Message("user", "x" * size), Message("system", "", aside_id())]
             await theirs.add_messages(thread.id, "ann", said[-2:])
             if len(said) % 28 == 0:
@@ -176,6 +178,31 @@ async def test_a_long_branch_is_stored_whole_and_counted_once(database, serve):
     assert 1_200_000 < int(database.sql("SELECT bytes FROM stored_bytes")) < 1_210_000
 
 
+async def test_huge_arguments_are_stored_once_and_their_events_in_another_commit(
+    database, serve, monkeypatch
+):
+    @tool
+    async def count(text: str) -> int:
+        return len(text)
+
+    model = ScriptedModel(call("count", text=(text := "x" * 1_100_000)), "Done")
+    agent = create_agent(instructions="", model=model, tools=[count])
+    client = await serve(agent, settings={"database_url": database.url})
+    ours, sizes = client.app.agents.supervisor.ledger.database, []
+
+    def watched(*statements, write=ours.write):
+        sizes.append(len(repr(statements)))
+        return write(*statements)
+
+    monkeypatch.setattr(ours, "write", watched)
+    chat = await client.ask("Hi")
+
+    assert [size // len(text) for size in sizes if size > len(text)] == [1, 1]
+    _, called, result, _ = (await client.thread(chat.thread_id))["messages"]
+    assert (called["toolCalls"][0]["args"], result["content"]) == ({"text": text}, str(len(text)))
+    assert sum(text in events for [events] in await ours.read("SELECT events FROM journal")) == 1
+
+
 async def test_threads_outlive_the_process(database):
     async with database.store() as store:
         thread = await created(store, Message("user", "Hi"))
@@ -204,12 +231,62 @@ async def test_notes_and_fields_of_a_later_version_are_passed_over(database):
         assert await store.get(thread.id, "ann") == thread
 
 
-async def test_deleting_leaves_no_message_behind(database):
+def long_messages(count):
+    return [Message("user", "x" * 200_000, (new_id, aside_id)[n % 2]()) for n in range(count)]
+
+
+def rows_left(database):
+    tables = (f"SELECT 1 FROM {table}" for table in ("threads", "steps", "asides"))
+    return len(database.sql(" UNION ALL ".join(tables)).split())
+
+
+@pytest.mark.parametrize("count", [2, 12])
+async def test_deleting_leaves_no_message_behind(database, count):
     async with database.store() as store:
-        thread = await created(store, Message("user", "Hi"), Message("user", "Hi", aside_id()))
+        thread = await created(store, *long_messages(count))
         await store.delete(thread.id, "ann")
 
-    assert database.sql("SELECT 1 FROM steps UNION SELECT 1 FROM asides") == ""
+    assert rows_left(database) == 0
+
+
+async def test_a_long_thread_is_read_and_deleted_in_small_pieces(database, monkeypatch):
+    async with database.store() as store:
+        thread, ours = await created(store, *long_messages(12)), database_of(store)
+        read, write_large, sizes, left = ours.read, ours.write_large, [], []
+
+        async def watched_read(*arguments):
+            sizes.append(len(repr([tuple(row) for row in await read(*arguments)])))
+            return await read(*arguments)
+
+        async def watched_write(*arguments):
+            left.append(await asyncio.to_thread(rows_left, database))
+            await write_large(*arguments)
+
+        monkeypatch.setattr(ours, "read", watched_read)
+        monkeypatch.setattr(ours, "write_large", watched_write)
+        assert await store.get(thread.id, "ann") == thread
+        await store.delete(thread.id, "ann")
+
+    assert max(sizes) < 700_000
+    assert left == [13, 11, 8, 6, 3]
+
+
+async def test_a_deletion_that_is_cut_short_hides_the_thread_and_ends_at_the_next_start(
+    database, monkeypatch
+):
+    async def out_of_order(*arguments):
+        raise Unavailable("The disk is gone.")
+
+    async with database.store() as store:
+        thread = await created(store, *long_messages(12))
+        monkeypatch.setattr(database_of(store), "write_large", out_of_order)
+
+        assert await store.delete(thread.id, "ann")
+        assert (await store.get(thread.id, "ann"), await store.list("ann", 9)) == (None, [])
+
+    assert rows_left(database) == 13
+    async with database.store():
+        assert rows_left(database) == 0
 
 
 def on_both(*statements):

@@ -27,7 +27,7 @@ def decode(text: str) -> Any:
     """
     if fenced := _FENCED.fullmatch(text):
         text = fenced[1]
-    if len(text) > MAX_VALUES and _has_too_many(text):
+    if len(text) > MAX_VALUES and text.count(",") > MAX_VALUES and _has_too_many(text):
         raise ValueError(TOO_MANY)
     try:
         try:

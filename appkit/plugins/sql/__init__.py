@@ -12,6 +12,7 @@ from appkit.plugins.sql.lexer import Dialect, Violation, outline
 __all__ = ["MAX_SQL_CHARS", "Dialect", "require_read_only"]
 
 MAX_SQL_CHARS = 100_000
+QUICK_CHARS = 300  # which take half a millisecond at most, and need no thread
 TOKENS_BETWEEN_PAUSES = 500  # about half a millisecond
 PAUSE_SECONDS = 0.001
 
@@ -27,6 +28,8 @@ async def require_read_only(sql: str, dialect: Dialect, user_id: str) -> None:
             raise Violation(
                 f"the query has {len(sql):,} characters. Shorten it to {MAX_SQL_CHARS:,} or fewer."
             )
+        if len(sql) <= QUICK_CHARS:
+            return check_read_only(tokens, dialect)
         async with _threads.of(user_id):
             await in_thread(check_read_only, tokens, dialect)
     except Violation as violation:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 from msgspec.structs import replace
 
 from appkit.concurrency.blocking import in_thread
+from appkit.concurrency.pacing import LARGE_BYTES, give_way
 from appkit.core.arguments.parsing import read_arguments
 from appkit.core.events import Text, Thinking
 from appkit.core.messages import Reasoning, ToolCall, new_id
@@ -106,4 +107,11 @@ def _read_call(wanted: RequestedCall, tools: Toolset, cut_off: bool) -> tuple[To
 
 
 async def _off_loop_if_long(chars: int, function: Callable[..., T], *arguments: object) -> T:
-    return function(*arguments) if chars < QUICK_CHARS else await in_thread(function, *arguments)
+    if chars < QUICK_CHARS:
+        return function(*arguments)
+    if chars <= LARGE_BYTES:
+        return await in_thread(function, *arguments)
+    await give_way()
+    result = await in_thread(function, *arguments)
+    await give_way()  # for the caller, who goes on to encode it several times
+    return result
