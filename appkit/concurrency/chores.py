@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from time import monotonic
 from typing import Self
 
 from appkit.errors import Unavailable
@@ -38,11 +39,11 @@ class Chore:
 
     def within(self, seconds: float) -> None:
         """Make the work run within this many seconds."""
-        loop = asyncio.get_running_loop()
-        if (at := loop.time() + seconds) < self._due_at:
+        if (at := monotonic() + seconds) < self._due_at:
             if self._timer:
                 self._timer.cancel()
-            self._due_at, self._timer = at, loop.call_at(at, self._due.set)
+            self._due_at = at
+            self._timer = asyncio.get_running_loop().call_later(seconds, self._due.set)
 
     async def _repeat(self) -> None:
         while True:

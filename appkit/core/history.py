@@ -41,8 +41,11 @@ def last_agent(messages: Sequence[Message]) -> str | None:
 
 def for_model(messages: Sequence[Message]) -> list[Message]:
     """Drop system messages, and put exactly one result right after each call."""
-    paired = _paired([m for m in messages if m.role != "system"])
-    return [m if isinstance(m, Message) else result_of(m, OUTCOME_UNKNOWN, True) for m in paired]
+    return [
+        m if isinstance(m, Message) else result_of(m, OUTCOME_UNKNOWN, True)
+        for m in _paired(messages)
+        if isinstance(m, ToolCall) or m.role != "system"
+    ]
 
 
 def _bare(message: Message) -> Message:
@@ -77,9 +80,14 @@ def _is_guess(held: Message, later: Message) -> bool:
 
 def chars(messages: Sequence[Message]) -> int:
     """Estimate how many characters the messages take in a request."""
-    count = sum([len(m.content) for m in messages])
-    count += sum([call.chars for m in messages if m.tool_calls for call in m.tool_calls])
-    return count + sum([len(block.text) for m in messages if m.reasoning for block in m.reasoning])
+    count = 0
+    for message in messages:
+        count += len(message.content)
+        for call in message.tool_calls:
+            count += call.chars
+        for block in message.reasoning:
+            count += len(block.text)
+    return count
 
 
 def stored_chars(messages: Sequence[Message]) -> int:

@@ -86,10 +86,12 @@ async def _append(
 
 async def _create(turn: Turn, lease: Lease, ledger: Ledger, terms: Claim) -> None:
     asked, entry, is_named = [*terms.messages], lease.entry, turn.new_thread_id is not None
-    if turn.earlier:  # a branch starts with a copy of another thread
-        await give_way()
-    _check_size(asked)
-    first = next((m for m in asked if m.role == "user"), asked[0])
+    first = asked[0]
+    if len(asked) > 1:  # a branch starts with a copy of another thread, and a client may send one
+        if turn.earlier:
+            await give_way()
+        _check_size(asked)
+        first = next((m for m in asked if m.role == "user"), first)
     title = as_title(first.content) or as_title(", ".join(file.name for file in first.files))
     if is_named and not lease.own and await ledger.store.get(entry.thread_id, entry.user_id):
         raise Conflict(STARTED_MEANWHILE)

@@ -124,7 +124,8 @@ class Recorder:
                 has_rows = entries or (messages and self.keeps)
                 if self._lease and self._lease.held and (needed or has_rows):
                     events = self.journal.events[self._lease.copied : upto]
-                    kept, patience = messages if self.keeps else (), self._patience(messages)
+                    kept = messages if self.keeps else ()
+                    patience = self._patience(messages) if self.log.calls else 1
                     await self._lease.commit(kept, events, move, entries, patience)
                 elif self._database and entries:
                     await self._database.write(*entries)

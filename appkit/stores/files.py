@@ -265,12 +265,11 @@ class FileStore:
 
 def holding(user_id: str, thread_id: str, messages: Sequence[Message]) -> list[Statement]:
     """What makes a thread hold the files of these messages. It goes in the messages' own commit."""
-    return [
-        statement
-        for message in messages
-        for file in message.files
-        for statement in (may(_KEEP, file.id, user_id), may(_HOLD, file.id, user_id, thread_id))
-    ]
+    statements: list[Statement] = []
+    for message in messages:
+        for file in message.files:
+            statements += may(_KEEP, file.id, user_id), may(_HOLD, file.id, user_id, thread_id)
+    return statements
 
 
 def sharing(user_id: str, thread_id: str, messages: Sequence[Message]) -> list[Statement]:

@@ -27,6 +27,9 @@ from appkit.stores.sql import SqlThreadStore
 
 MAX_QUEUED = 50_000
 MAX_BATCH = 256
+CROWD = 3  # jobs in a batch
+GATHER_SECONDS = 0.005
+EMPTY_ROUND_SECONDS = 0.00005  # a round of the event loop that is quicker has done nothing else
 LOCK_SECONDS = 5.0  # for which another process may keep one try waiting
 CHECKPOINT_BYTES = 1 << 20
 
@@ -62,7 +65,7 @@ class Sqlite:
     shared = False
 
     def __init__(self) -> None:
-        self._reader, self._writer = _Worker(_read), _Worker(_commit)
+        self._reader, self._writer = _Worker(_read), _Worker(_commit, GATHER_SECONDS)
         self._copier = _Worker(_read)
         self._uncopied = 0  # bytes of large writes since the last checkpoint
         self._opened = ExitStack()
@@ -158,13 +161,14 @@ class _Worker:
     An executor would do, but its futures and locks cost more than a small commit does.
     """
 
-    def __init__(self, perform: Performer) -> None:
+    def __init__(self, perform: Performer, gather_seconds: float = 0) -> None:
         self.in_order = True  # false from a job that the database could not take until one it could
-        self._perform = perform
+        self._perform, self._gather_seconds = perform, gather_seconds
         self._thread: Thread | None = None
         self._waiting: Batch = []
         self._batches = SimpleQueue[tuple[Performer, Batch] | None]()
         self._is_busy = False  # a batch is being gathered or performed
+        self._is_crowded = False  # the last batch was a crowd, so the next is worth waiting for
 
     def start(self, connection: sqlite3.Connection) -> None:
         self._thread = Thread(target=self._serve, args=[connection], name="sqlite", daemon=True)
@@ -192,13 +196,21 @@ class _Worker:
         self._waiting.append((job, result))
         if not self._is_busy:
             self._is_busy = True
-            result.get_loop().call_soon(self._gather, 1)
+            self._start_gathering(result.get_loop())
         return result
 
-    def _gather(self, seen: int) -> None:
-        """Let others join the batch for as long as each round of the loop brings more of them."""
-        if seen < len(self._waiting) < MAX_BATCH:
-            self._waiting[0][1].get_loop().call_soon(self._gather, len(self._waiting))
+    def _start_gathering(self, loop: asyncio.AbstractEventLoop) -> None:
+        now = time.perf_counter()
+        loop.call_soon(self._gather, loop, now + self._gather_seconds * self._is_crowded, now)
+
+    def _gather(self, loop: asyncio.AbstractEventLoop, until: float, last_round: float) -> None:
+        """Let others join the batch for as long as the loop has work, but at most `until`.
+
+        Waiting for a lull also spares the thread a fight for the GIL after each statement.
+        """
+        now = time.perf_counter()
+        if last_round + EMPTY_ROUND_SECONDS < now < until and len(self._waiting) < MAX_BATCH:
+            loop.call_soon(self._gather, loop, until, now)
         elif self._waiting:
             self._send_batch()
         else:
@@ -221,7 +233,9 @@ class _Worker:
                 _settle(future, result)
         if perform is self._perform:
             self.in_order = not isinstance(results[-1], sqlite3.OperationalError)
-            self._gather(0)
+            self._is_crowded, self._is_busy = len(batch) >= CROWD, bool(self._waiting)
+            if self._is_busy:
+                self._start_gathering(asyncio.get_running_loop())
 
 
 def _try_script(connection: sqlite3.Connection, jobs: list[Job]) -> list[None]:

@@ -5,14 +5,16 @@ import re
 from aiohttp import web
 
 from appkit.core import history
+from appkit.core.caller import Caller
 from appkit.core.messages import Message, Thread
 from appkit.errors import NotFound, RequestError, ThreadNotFound
 from appkit.registry.registry import RegisteredAgent
+from appkit.runtime.runs import Runs
 from appkit.runtime.turn import Turn
 from appkit.stores.requests import Order
 from appkit.web.bodies import ApproveBody, CancelBody, ChatBody, read_body
 from appkit.web.chat_wire import ChatEncoder
-from appkit.web.context import idempotency_key, path_id, require_access, runs_of, supervisor_of
+from appkit.web.context import idempotency_key, path_id, require_access, runs_of
 from appkit.web.files import attachment
 from appkit.web.identity import get_caller
 from appkit.web.replies import json_reply
@@ -29,19 +31,21 @@ _AFTER = re.compile(r"-1|[0-9]{1,12}")
 async def chat(request: web.Request) -> web.StreamResponse:
     if request.headers.get("Last-Event-ID"):  # a client that reconnects must not ask twice
         return await _resume(request, *_last_event(request))
-    caller = get_caller(request)
+    runs, caller = runs_of(request), get_caller(request)
     body = await read_body(request, ChatBody)
-    agent, thread = await choose_agent(request, body.agent, body.thread_id)
-    await require_access(request, agent)
+    agent, thread = await choose_agent(runs, caller, body.agent, body.thread_id)
+    if agent.restrictions:
+        await require_access(request, agent)
     text, skill = agent.catalog.chosen(body.message, body.skill)
-    files = {id: await attachment(request, id) for id in body.attachments}
-    run, _ = await runs_of(request).start(
+    files, refs = {}, []
+    for file_id in dict.fromkeys(body.attachments):
+        files[file_id] = await attachment(request, file_id)
+        refs.append(files[file_id].ref)
+    run, _ = await runs.start(
         Turn(
             agent=agent.id,
             caller=caller,
-            messages=[
-                Message("user", text, skill=skill, files=(*(f.ref for f in files.values()),))
-            ],
+            messages=[Message("user", text, skill=skill, files=tuple(refs))],
             files=files,
             thread_id=body.thread_id or None,
             thread=thread,
@@ -89,13 +93,13 @@ async def approve(request: web.Request) -> web.Response:
 
 
 async def choose_agent(
-    request: web.Request, named: str, thread_id: str
+    runs: Runs, caller: Caller, named: str, thread_id: str
 ) -> tuple[RegisteredAgent, Thread | None]:
     """Pick the named agent, or else the thread's last. Also returns the thread if it was read."""
-    registry = supervisor_of(request).registry
+    registry = runs.supervisor.registry
     if named or not thread_id or len(registry.agents) < 2:
         return registry.find(named), None
-    thread = await runs_of(request).thread(thread_id, get_caller(request).user_id)
+    thread = await runs.thread(thread_id, caller.user_id)
     if thread is None:
         raise ThreadNotFound(thread_id)
     return registry.find(history.last_agent(thread.messages)), thread

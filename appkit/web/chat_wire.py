@@ -26,14 +26,26 @@ class ChatEncoder:
                     yield item_event("added", self._index, item)
                 self._said.append(text)
                 yield text_delta(self._message_id, self._index, text)
-            case events.Text(text, origin):
-                yield {"type": "appkit.subagent.delta", "delta": text, **_from(origin)}
-            case events.Thinking(text, origin):
-                yield {"type": "appkit.thinking", "content": text, **_from(origin)}
             case events.Started():
                 thread = {"threadId": event.thread_id} if event.thread_id else {}
                 data = {**thread, "streamId": event.stream_id, "agent": event.agent}
                 yield {"type": "appkit.metadata", "data": data}
+            case events.Ended(outcome):
+                yield from self._close(
+                    "completed" if outcome.status == "completed" else "incomplete"
+                )
+                if outcome.sources:
+                    yield {"type": "appkit.sources", "sources": outcome.sources}
+                if outcome.output is not None:
+                    yield {"type": "appkit.output", "output": outcome.output}
+                if outcome.error:
+                    yield {"type": "error", "error": outcome.error}
+                response = ending(outcome) | ({"model": outcome.model} if outcome.model else {})
+                yield {"type": f"response.{outcome.status}", "response": response}
+            case events.Text(text, origin):
+                yield {"type": "appkit.subagent.delta", "delta": text, **_from(origin)}
+            case events.Thinking(text, origin):
+                yield {"type": "appkit.thinking", "content": text, **_from(origin)}
             case events.ToolCalled(call, origin):
                 fields = {"call_id": call.id, "name": call.name, "arguments": to_json(call.args)}
                 yield from self._tool_item("function_call", "fc", fields | _from(origin))
@@ -71,18 +83,6 @@ class ChatEncoder:
                 pass
             case events.Traced(trace_id):
                 yield {"type": "appkit.metadata", "data": {"mlflowTraceId": trace_id}}
-            case events.Ended(outcome):
-                yield from self._close(
-                    "completed" if outcome.status == "completed" else "incomplete"
-                )
-                if outcome.sources:
-                    yield {"type": "appkit.sources", "sources": outcome.sources}
-                if outcome.output is not None:
-                    yield {"type": "appkit.output", "output": outcome.output}
-                if outcome.error:
-                    yield {"type": "error", "error": outcome.error}
-                response = ending(outcome) | ({"model": outcome.model} if outcome.model else {})
-                yield {"type": f"response.{outcome.status}", "response": response}
             case _:
                 assert_never(event)
 

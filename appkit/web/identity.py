@@ -24,13 +24,13 @@ class Identity(Protocol):
 
 
 IDENTITY = web.AppKey("identity", Identity)
-_CALLER = web.RequestKey("caller", Caller)
+CALLER = web.RequestKey("caller", Caller)
 
 
 def get_caller(request: web.Request) -> Caller:
     """The sender of a request. If it is unknown, the request ends here with 401."""
-    if (caller := request.get(_CALLER)) is None:
-        caller = request[_CALLER] = request.config_dict[IDENTITY].caller(request)
+    if (caller := request.get(CALLER)) is None:
+        caller = request[CALLER] = request.config_dict[IDENTITY].caller(request)
     return caller
 
 

@@ -9,7 +9,7 @@ from aiohttp.typedefs import Handler, Middleware
 
 from appkit import errors
 from appkit.runtime.failures import report, text_of
-from appkit.web.identity import Identity, get_caller
+from appkit.web.identity import CALLER, Identity
 
 _STATUSES: dict[type, int] = {
     errors.Unauthorized: 401,
@@ -106,7 +106,7 @@ def guard(
             if request.path not in _PROBES:
                 identity.screen(request)
             if request.match_info.handler in private:
-                get_caller(request)
+                request[CALLER] = identity.caller(request)
             return await handler(request)
         except web.HTTPError as error:
             if error.content_type != "text/plain":  # a route of the user's has made its own body
