@@ -14,6 +14,7 @@ import platform
 import re
 import socket
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
 
 import aiohttp
@@ -45,7 +46,7 @@ class BodyReader:
         self._deadline = deadline
         # Resolves at the beat that we last waited for.
         self._beat: asyncio.Future[None] | None = None
-        self._marked: socket.socket | None = None  # the socket, while its low-water mark is raised
+        self._mark: _LowWaterMark | None = None
         self._last_bytes = 0
 
     def hold(self) -> None:
@@ -55,8 +56,8 @@ class BodyReader:
         transport = connection and connection.transport
         is_trickle = self._last_bytes < HELD_BYTES and not self._body._buffer
         if KERNEL_HOLDS and is_trickle and transport and not transport.is_closing():
-            self._marked = transport.get_extra_info("socket")
-            self._mark(HELD_BYTES)
+            self._mark = self._mark or _LowWaterMark(transport)
+            self._mark.move_to(HELD_BYTES)
 
     async def linger(self) -> None:
         """Give the body until the beat to end, so that its connection can be used again."""
@@ -103,17 +104,32 @@ class BodyReader:
         return beat
 
     def _let_through(self) -> None:
-        self._mark(1)
-        self._marked = None
+        if self._mark:
+            self._mark.move_to(1)
         if self._beat and not self._beat.done():
             self._beat.set_result(None)
 
-    def _mark(self, size: int) -> None:
-        try:
-            if self._marked:
-                self._marked.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, size)
-        except (OSError, ValueError):  # the socket has closed, or does not have the option
-            self._marked = None
+
+class _LowWaterMark(socket.socket):
+    """Sets the mark of a transport's socket, which it borrows and never closes.
+
+    uvloop's own handle would make a new Python socket for each call.
+    """
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._lender = lender = transport.get_extra_info("socket")
+        super().__init__(lender.family, lender.type, lender.proto, lender.fileno())
+        self._size = 1
+
+    def move_to(self, size: int) -> None:
+        # Once the lender has closed the socket, its number may be another's.
+        if size != self._size and self._lender.fileno() >= 0:
+            self._size = size
+            with suppress(OSError):  # a sandbox may lack the option
+                self.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, size)
+
+    def __del__(self) -> None:
+        self.detach()
 
 
 class _Beat:

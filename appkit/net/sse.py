@@ -1,5 +1,7 @@
 """Reads server-sent events from bytes that may be split anywhere."""
 
+from itertools import repeat
+
 MAX_EVENT_BYTES = 8 << 20
 
 Frame = tuple[bytes, bytes]  # an event's name and its data
@@ -24,15 +26,15 @@ class SseParser:
             if self._partial.find(b"\n\n", searched) < 0:
                 return self._within_limit([])
             chunk = bytes(self._partial)
-        *blocks, rest = chunk.split(b"\n\n")
+        whole, _, rest = chunk.rpartition(b"\n\n")
         self._partial[:] = rest
-        if len(chunk) > self._limit and any(len(block) > self._limit for block in blocks):
+        if len(whole) > self._limit and max(map(len, whole.split(b"\n\n"))) > self._limit:
             raise EventTooLarge
-        # Nearly every event is one `data:` line.
-        events = [(b"", b[6:]) for b in blocks if b[:6] == b"data: " and 10 not in b]
-        if len(events) < len(blocks):
-            events = list(filter(None, map(_parse, blocks)))
-        return self._within_limit(events)
+        # Nearly every event is one `data:` line, and those are split without a loop in Python.
+        lines = whole.removeprefix(b"data: ").split(b"\n\ndata: ")
+        if whole.startswith(b"data: ") and b"\n" not in b"".join(lines):
+            return self._within_limit([*zip(repeat(b""), lines)])
+        return self._within_limit([*filter(None, map(_parse, whole.split(b"\n\n")))])
 
     def close(self) -> list[Frame]:
         """The last event, if the stream ended without its blank line."""

@@ -15,7 +15,7 @@ from appkit.runtime.calls import checked_arguments, parsed
 from appkit.runtime.jobs import Context
 from appkit.runtime.log import Call
 from appkit.runtime.steps import DENIED, NOBODY_TO_ASK, digest
-from appkit.stores.requests import Order
+from appkit.stores.orders import Order
 
 NOT_EDITABLE = "args cannot be given: this call's arguments may not be edited"
 
@@ -73,7 +73,7 @@ def _applies(rule: Approval, call: Call, arguments: dict[str, Any]) -> bool:
 
 def _edited(context: Context, call: Call, text: str) -> dict[str, Any] | None:
     """Validate the approver's arguments. Returns None if they equal the model's."""
-    agents = context.agents_of(call.caller)
+    agents = context.agents_of(call.conversation_id)
     tools = agents[-1].prompt_and_tools(context.caller.user_id)[1] if agents else None
     if not (tool := tools and tools.get(call.record.name)):
         raise Unavailable("The arguments cannot be checked, because the app lacks this tool now.")

@@ -16,7 +16,7 @@ MAX_AUDITED_CHARS = 10_000  # of a call's arguments, and of its result
 class Bookkeeper:
     def __init__(self, entry: LedgerEntry, log: Log, keep: bool) -> None:
         """Without `keep`, no arguments, results or reasons are recorded."""
-        self.entries: list[Statement] = []  # for the run's next commit
+        self.statements: list[Statement] = []  # for the run's next commit
         self._run, self._email, self.keeps = entry, log.opened.email, keep
         self._counted = log.usage
         # A resumed run whose thread is gone may have left requests in the inbox.
@@ -26,11 +26,11 @@ class Bookkeeper:
         if isinstance(note, notes.Asked) and self.keeps:
             run, pending = self._run, log.calls[note.call_id].pending
             request = books.Request(pending, run.id, run.agent, run.user_id, self._email, now())
-            self.entries += books.opening(request)
+            self.statements += books.opening(request)
         elif isinstance(note, notes.Answered) and (
             asked := (call := log.calls[note.call_id]).asked
         ):
-            self.entries.append(books.closing(self._run.id, asked.approval_id))
+            self.statements.append(books.closing(self._run.id, asked.approval_id))
             self._audit(asked.approval_id, "decision", call, log, at=note.at)
         elif isinstance(note, notes.Began) and note.alone:
             for call_id in note.call_ids:  # "unknown" stands if the process dies before the result
@@ -44,25 +44,29 @@ class Bookkeeper:
 
     def take(self, log: Log, ended: bool) -> list[Statement]:
         """Hand over the statements so far, and one for the tokens spent since the last call."""
-        entries, self.entries = self.entries, []
+        statements, self.statements = self.statements, []
         if ended and self._may_have_asked:
-            entries.append(books.closing_all(self._run.id))
+            statements.append(books.closing_all(self._run.id))
         usage, before = log.usage, self._counted
         if ended or usage.total_tokens > before.total_tokens:
             spent = (
                 usage.input_tokens - before.input_tokens,
                 usage.output_tokens - before.output_tokens,
             )
-            entries.append(books.spending(self._run, Usage(*spent), runs=int(ended)))
+            statements.append(books.spending(self._run, Usage(*spent), runs=int(ended)))
             self._counted = usage
-        return entries
+        return statements
 
     def _quotes(self, call: Call) -> bool:
         """Whether the audit has a call's arguments, its result and the reason for its decision."""
         return self.keeps and not any(n and n.is_personal for n in (call.asked, call.began))
 
     def _audit(self, entry_id: str, kind: str, call: Call, log: Log, **more: object) -> None:
-        run, origin, answer = self._run, log.conversations[call.caller].origin, call.answered
+        run, origin, answer = (
+            self._run,
+            log.conversations[call.conversation_id].origin,
+            call.answered,
+        )
         entry = {
             "id": entry_id,
             "kind": kind,
@@ -82,7 +86,7 @@ class Bookkeeper:
             edited = call.args is not call.record.args
             entry |= {"args": _bounded(call.args), "reason": answer and answer.reason}
             entry |= {"requestedArgs": _bounded(call.record.args)} if edited else {}
-        self.entries.append(books.auditing({k: v for k, v in entry.items() if v is not None}))
+        self.statements.append(books.auditing({k: v for k, v in entry.items() if v is not None}))
 
 
 def _bounded(args: dict[str, Any]) -> object:

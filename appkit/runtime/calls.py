@@ -84,7 +84,7 @@ class ToolJob(Job):
         span: Span,
     ) -> None:
         super().__init__(context)
-        self.conversation_id = call.caller
+        self.conversation_id = call.conversation_id
         self._call, self._tool, self._arguments, self._agent_id = call, tool, arguments, agent_id
         self._hooks = hooks and overriding(hooks, "around_tool")
         self._caller = context.caller

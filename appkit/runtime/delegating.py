@@ -25,7 +25,7 @@ class ScreeningJob(Job):
         self, context: Context, call: Call, agent_id: str, task: str, hooks: Sequence[Hooks]
     ) -> None:
         super().__init__(context)
-        self.conversation_id = call.caller
+        self.conversation_id = call.conversation_id
         self._call, self._agent_id, self._task_text, self._hooks = call, agent_id, task, hooks
 
     async def perform(self) -> None:

@@ -109,7 +109,7 @@ class Delivery:
         A recipe runs a query again with no hook and no approval, so those rule it out.
         """
         files, name = self._context.files, f"{stem}.csv"
-        if whole and not screen_rows(self._context.hooks_of(self._call.caller)):
+        if whole and not screen_rows(self._context.hooks_of(self._call.conversation_id)):
             if isinstance(whole, Rows):
                 if await self._keep(name, files.add(name, self._csv(whole), CSV)):
                     return

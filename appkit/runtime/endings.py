@@ -53,30 +53,30 @@ async def end_after_failed_save(
     elif recorder.keeps:
         outcome = outcome_of(entry, recorder.log.usage, Stopped(error=text_of(failure)))
     is_outage = entry.durable and isinstance(failure, Unavailable)
-    has_left = not is_outage and await recorder.end_unstored(outcome)
-    if has_left or not entry.durable:
+    is_ended = not is_outage and await recorder.end_unstored(outcome)
+    if is_ended or not entry.durable:
         recorder.journal.show_all()
-    return has_left
+    return is_ended
 
 
-async def abandon(
+async def end_broken(
     lease: Lease | None, journal: Journal, outcome: Outcome | None, is_stored: bool
 ) -> bool:
     """End a run that broke and that nobody will resume. Returns whether it has left the ledger.
 
     A refused run has no `outcome`. `is_stored` says whether its message reached the thread.
     """
-    ending, has_left = [Ended(outcome)] if outcome else [], False
+    ending, is_ended = [Ended(outcome)] if outcome else [], False
     with suppress(Exception):
         if lease and lease.held:
             if not is_stored:
                 await lease.withdraw()
             await lease.commit((), [*journal.events[lease.copied :], *ending], END, patience=0)
-            has_left = True
+            is_ended = True
     for event in ending:
         journal.append(event)
     journal.show_all()
-    return has_left
+    return is_ended
 
 
 def _with_details(outcome: Outcome, log: Log, events: Iterable[Event]) -> Outcome:

@@ -8,8 +8,8 @@ from appkit.logs import log
 from appkit.runtime.failures import store_call
 from appkit.runtime.runs import Runs
 from appkit.stores.books import DAY_MS
+from appkit.stores.orders import Order
 from appkit.stores.quota import weight
-from appkit.stores.requests import Order
 
 BATCH = 100
 RETENTION_PAUSE_SECONDS = 6 * 3600

@@ -49,7 +49,7 @@ class Call(Struct, eq=False):
     id: str
     record: ToolCall
     number: int  # in the whole run, from 1
-    caller: str  # the id of the conversation that made it
+    conversation_id: str  # of the agent that made it
     asked: notes.Asked | None = None
     waived: bool = False
     answered: notes.Answered | None = None
@@ -195,7 +195,7 @@ class Log:
         """Return the call that waits for this approval, if it can still be decided."""
         for call in self.calls.values():
             if call.asked and call.asked.approval_id == approval_id and not call.answered:
-                lineage = self.conversations[call.caller].lineage
+                lineage = self.conversations[call.conversation_id].lineage
                 stopped = any(self.conversations[above].stopped for above in lineage)
                 return None if stopped or call.asked.expires_at <= now else call
         return None
@@ -203,7 +203,7 @@ class Log:
     def below(self, conversation: Conversation) -> list[Call]:
         """Return the calls of a conversation and of its sub-agents, at any depth."""
         inside = {c.id for c in self.conversations.values() if conversation.id in c.lineage}
-        return [call for call in self.calls.values() if call.caller in inside]
+        return [call for call in self.calls.values() if call.conversation_id in inside]
 
     def apply(self, message: Message) -> list[Event]:
         """Add one of the run's messages, and return the events that announce it."""
@@ -232,7 +232,7 @@ class Log:
                 call = self.calls[call_id]
                 if call.asked and not call.answered:
                     call.answered = note
-                    for above in self.conversations[call.caller].lineage:
+                    for above in self.conversations[call.conversation_id].lineage:
                         self.conversations[above].timed_from = to_ms(at)
                     return [ApprovalResolved(call.asked.approval_id, decision, call.verdict)]
             case notes.Paused(call_id):
@@ -277,7 +277,7 @@ class Log:
         return [ToolReturned(call.id, result.content, result.is_error, *told)]
 
     def _delegated(self, note: notes.Delegated, task: Message) -> None:
-        parent = self.conversations[self.calls[note.call_id].caller]
+        parent = self.conversations[self.calls[note.call_id].conversation_id]
         self.conversations[note.call_id] = Conversation(
             note.call_id,
             (*parent.lineage, note.call_id),

@@ -5,7 +5,7 @@ import asyncio
 from appkit.core.messages import now_ms
 from appkit.errors import Unavailable
 from appkit.runtime.recorder import Recorder
-from appkit.stores.requests import Order
+from appkit.stores.orders import Order
 
 SIZE = 64
 
@@ -29,7 +29,7 @@ class Mailbox(asyncio.Queue[Mail]):
         if is_stop and self._stop:
             return self._stop
         if self.full():
-            raise Unavailable("The run has too many requests to see to.")
+            raise Unavailable("The run has too many decisions to see to.")
         self.put_nowait((order, reply := Reply()))
         if is_stop:
             self._stop = reply

@@ -29,16 +29,16 @@ async def open_log(
     lease: Lease | None,
     ledger: Ledger | None,
     limits: Limits,
-    wait_for_thread: Callable[[], Awaitable[None]],
+    clear_thread: Callable[[], Awaitable[None]],
 ) -> Log:
     """Claim the thread, store the turn's files and messages, and return the new run's log."""
     user_id, room = turn.caller.user_id, limits.max_stored_bytes_per_user
     asked = [*turn.earlier, *turn.messages[:-1], replace(turn.messages[-1], note=opened)]
-    terms = Claim(turn.key, room if turn.keep else None, asked)
+    claim = Claim(turn.key, room if turn.keep else None, asked)
     if not turn.keep:
         earlier = _checked(turn, turn.thread or await _read(turn, ledger)) if turn.thread_id else []
         if lease:
-            await lease.claim(terms)
+            await lease.claim(claim)
         return Log(opened, [*earlier, *asked])
 
     assert lease and ledger
@@ -47,9 +47,9 @@ async def open_log(
         for file in new_files:  # they go first, because the messages refer to them
             await ledger.files.put(user_id, file.ref, file.chunks(), room)
         if turn.thread_id is None:
-            await _create(turn, lease, ledger, terms)
+            await _create(turn, lease, ledger, claim)
             return Log(opened, asked)
-        return Log(opened, await _append(turn, lease, ledger, terms, wait_for_thread))
+        return Log(opened, await _append(turn, lease, ledger, claim, clear_thread))
     except Exception:
         for file in new_files:
             with suppress(AppKitError):  # a file that is left behind expires
@@ -61,31 +61,31 @@ async def _append(
     turn: Turn,
     lease: Lease,
     ledger: Ledger,
-    terms: Claim,
-    wait_for_thread: Callable[[], Awaitable[None]],
+    claim: Claim,
+    clear_thread: Callable[[], Awaitable[None]],
 ) -> list[Message]:
     """Add the turn's messages to its thread, and return all of the thread's messages.
 
     That takes one commit, unless the thread is busy or the store is the user's own.
     """
-    if lease.own:
+    if lease.is_built_in:
         thread = turn.thread or await _read(turn, ledger)
         if _is_at_rest(_checked(turn, thread)):
             with suppress(ThreadMoved):
-                await lease.claim_and_append(terms, thread)
-                return [*thread.messages, *terms.messages]
+                await lease.claim_and_append(claim, thread)
+                return [*thread.messages, *claim.messages]
     # The slow way: queue on the thread, wait for it, and only then append.
-    await lease.claim(terms, alone=turn.after is not None)
-    await wait_for_thread()
+    await lease.claim(claim, alone=turn.after is not None)
+    await clear_thread()
     thread = await _read(turn, ledger)
-    added = [*_closing(thread, lease.entry.agent), *terms.messages]
+    added = [*_closing(thread, lease.entry.agent), *claim.messages]
     earlier = _checked(turn, thread)
     await lease.commit(added, ())
     return [*earlier, *added]
 
 
-async def _create(turn: Turn, lease: Lease, ledger: Ledger, terms: Claim) -> None:
-    asked, entry, is_named = [*terms.messages], lease.entry, turn.new_thread_id is not None
+async def _create(turn: Turn, lease: Lease, ledger: Ledger, claim: Claim) -> None:
+    asked, entry, is_named = [*claim.messages], lease.entry, turn.new_thread_id is not None
     first = asked[0]
     if len(asked) > 1:  # a branch starts with a copy of another thread, and a client may send one
         if turn.earlier:
@@ -93,11 +93,15 @@ async def _create(turn: Turn, lease: Lease, ledger: Ledger, terms: Claim) -> Non
         _check_size(asked)
         first = next((m for m in asked if m.role == "user"), first)
     title = as_title(first.content) or as_title(", ".join(file.name for file in first.files))
-    if is_named and not lease.own and await ledger.store.get(entry.thread_id, entry.user_id):
+    if (
+        is_named
+        and not lease.is_built_in
+        and await ledger.store.get(entry.thread_id, entry.user_id)
+    ):
         raise Conflict(STARTED_MEANWHILE)
     try:
         thread = Thread(entry.thread_id, entry.user_id, title, at := now(), at, asked)
-        await lease.claim(terms, alone=is_named, new=thread)
+        await lease.claim(claim, alone=is_named, new=thread)
     except ThreadMoved:
         raise Conflict(STARTED_MEANWHILE) from None
 

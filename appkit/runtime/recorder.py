@@ -23,7 +23,7 @@ from appkit.stores.database import Database, Statement
 from appkit.stores.lease import END, Lease, Move
 
 GATHER_SECONDS = 0.02
-PATIENCE_FOR_RESULTS = 20  # times the usual
+PATIENCE_FOR_RESULTS = 20  # a multiple of RETRY_SECONDS
 EDITED = "[The approver changed the arguments to {}.]"
 MAX_EDITED_CHARS = 10_000
 
@@ -47,9 +47,11 @@ class Recorder:
         self._on_event, self._on_failure = on_event, on_failure
         self._unsaved: list[Message] = []
         self._move: Move | None = None
-        self._failed_entries: tuple[list[Statement], bool] = [], False
+        self._failed_books: tuple[list[Statement], bool] = [], False
         self._saving = asyncio.Lock()
-        self._queued: asyncio.Task[None] | None = None  # a save that has yet to take `_unsaved`
+        self._queued: asyncio.Task[None] | None = (
+            None  # a save that is scheduled, and has not begun
+        )
         self._doubts_lease = False
         self._timer: asyncio.TimerHandle | None = None
 
@@ -66,7 +68,7 @@ class Recorder:
         if self.bookkeeper and message.role == "tool":
             self.bookkeeper.returned(message, self.log)
 
-    def keep(self, messages: Sequence[Message]) -> None:
+    def save_later(self, messages: Sequence[Message]) -> None:
         """Queue messages for the next save that are in the log and the journal already."""
         self._unsaved += messages
 
@@ -119,18 +121,18 @@ class Recorder:
             self._doubts_lease = False
             if self.failure:
                 return
-            entries = self._take_entries(move is END)
+            books = self._take_books(move is END)
             try:
-                has_rows = entries or (messages and self.keeps)
+                has_rows = books or (messages and self.keeps)
                 if self._lease and self._lease.held and (needed or has_rows):
                     events = self.journal.events[self._lease.copied : upto]
                     kept = messages if self.keeps else ()
                     patience = self._patience(messages) if self.log.calls else 1
-                    await self._lease.commit(kept, events, move, entries, patience)
-                elif self._database and entries:
-                    await self._database.write(*entries)
+                    await self._lease.commit(kept, events, move, books, patience)
+                elif self._database and books:
+                    await self._database.write(*books)
             except Exception as error:
-                self.failure, self._failed_entries = from_store(error), (entries, move is END)
+                self.failure, self._failed_books = from_store(error), (books, move is END)
                 self._on_failure()
             else:
                 self.journal.show(upto)
@@ -140,7 +142,7 @@ class Recorder:
         calls = (self.log.calls[m.tool_call_id] for m in messages if m.tool_call_id)
         return PATIENCE_FOR_RESULTS if any(call.began for call in calls) else 1
 
-    def _take_entries(self, ended: bool) -> list[Statement]:
+    def _take_books(self, ended: bool) -> list[Statement]:
         """Collect the bookkeeper's statements, with those of a commit that failed.
 
         The failed ones may have counted the run's ending already, and it must not count twice.
@@ -148,8 +150,8 @@ class Recorder:
         # A run inside a tool has no database, and leaves this to the outer run.
         if not (self.bookkeeper and self._database):
             return []
-        (earlier, counted), self._failed_entries = self._failed_entries, ([], False)
-        return earlier + self.bookkeeper.take(self.log, ended and not counted)
+        (failed, counted), self._failed_books = self._failed_books, ([], False)
+        return failed + self.bookkeeper.take(self.log, ended and not counted)
 
     async def end(self, outcome: Outcome) -> None:
         """Make the last commit, with `outcome` on a final message from the assistant."""
@@ -168,7 +170,7 @@ class Recorder:
         try:
             if self._lease and self._lease.held:
                 await self._lease.commit(
-                    (), events[self._lease.copied :], END, self._take_entries(True), patience=0
+                    (), events[self._lease.copied :], END, self._take_books(True), patience=0
                 )
                 return True
         except Exception as error:
@@ -196,7 +198,7 @@ def result(
             answer and answer.decision != "approve"
         )
     return message_in(
-        call.caller,
+        call.conversation_id,
         "tool",
         output,
         tool_call_id=call.id,

@@ -51,7 +51,7 @@ async def recover(ledger: Ledger, lease: Lease, journal: Journal) -> Recovered |
     is_first = not await ledger.ahead_of(entry)
     thread = await ledger.store.get(entry.thread_id, entry.user_id)
     found = _find(entry, thread.messages, is_first) if thread else None
-    died = bool(entry.instance)
+    died = bool(entry.instance)  # a holder that lets go clears its name
     was_cut = died or entry.state != "waiting"
     if not await lease.take():
         return None
@@ -62,20 +62,22 @@ async def recover(ledger: Ledger, lease: Lease, journal: Journal) -> Recovered |
 
     log, told = found or (Log(notes.Opened(entry.id, entry.agent), []), [])
     missed: list[Event] = [] if events else [_started(entry)]
+    # Each cut gets one `Resumed`. A run that is deferred again and again gets no more.
     if was_cut and (died or not events or not isinstance(events[-1], Resumed)):
         missed.append(Resumed(1 + sum(isinstance(event, Resumed) for event in events)))
     missed += _untold(log, told, events)
 
     stop: notes.Stopped | None = notes.Stopped("interrupted")
     unsaved: list[Message] = []
-    # A run stops unless the last branch finds that it may go on.
-    if thread and not found:
+    if thread is None:  # it has been deleted
+        pass
+    elif found is None:  # the process died before the run's first message was stored
         await lease.withdraw()
         stop = notes.Stopped(error=NOT_STORED)
-    elif not log.opened.stream_id:
+    elif not log.opened.stream_id:  # it was stored without notes, so only its events say more
         unsaved, closing = salvage(log, [*events, *missed])
         missed += closing
-    elif found and _may_go_on(entry, log, log.idle_ms if was_cut else 0):
+    elif _may_go_on(entry, log, log.idle_ms if was_cut else 0):
         stop = None
     words = last_words(events) if stop and not (log.top.open or log.top.has_answered) else ""
     return Recovered(log, found is not None, newer, missed, unsaved, stop, words)
@@ -96,7 +98,7 @@ async def catch_up(run: Recovered, work: Work) -> None:
         recorder.journal.append(event)
     for event in run.missed:
         recorder.journal.append(event, hold=True)
-    recorder.keep(run.unsaved)
+    recorder.save_later(run.unsaved)
     if run.missed:  # readers see no new event until these are stored
         await recorder.save()
     if run.last_words:

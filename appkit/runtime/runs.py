@@ -26,8 +26,8 @@ from appkit.runtime.turn import Turn
 from appkit.stores import timing
 from appkit.stores.branches import newest_branch
 from appkit.stores.lease import Key, KeyTaken, LedgerEntry
+from appkit.stores.orders import Order
 from appkit.stores.quota import StorageFull
-from appkit.stores.requests import Order
 
 FRESH_SECONDS = 300  # how long after a request its token is taken to be still valid
 MANY_MESSAGES = 1000
@@ -78,7 +78,7 @@ class RunReader:
         while more := await store_call(ledger.events(self.id, len(events))):
             events += more
         if events and (entry := await store_call(ledger.entry(self.id))):
-            self._scheduler.met(entry)
+            self._scheduler.sweep_soon_for(entry)
             self._sign_in(entry, events[-1])
         return events
 
@@ -115,7 +115,7 @@ class RunReader:
             return ()
         if entry is None:
             return None
-        self._scheduler.met(entry)
+        self._scheduler.sweep_soon_for(entry)
         if self._sign_in(entry, self._last):
             await asyncio.sleep(timing.TICK_SECONDS)  # in case its thread cannot be read
         if self.id not in supervisor.live:
@@ -158,7 +158,7 @@ class Runs:
                 raise
 
     async def start_new(self, turn: Turn) -> tuple[RunReader, LedgerEntry]:
-        """Raises if the turn is refused, so the run that it gives is sure to have events."""
+        """Start a run, and wait until it is admitted. Raises if it is refused."""
         stream = await self.supervisor.start(turn)
         try:
             await stream.admitted.wait()
@@ -234,7 +234,7 @@ class Runs:
             return await self.supervisor.tell(stream_id, order)  # without the approver's token
         if order.args is not None and not request:
             entry = await self.supervisor.entry(stream_id)
-            if entry and not entry.mark:  # version 0.1 holds it, and would pass over the edit
+            if entry and not entry.mark:  # an instance of 0.1 holds it, and would ignore the edit
                 raise InvalidField("args", NOT_EDITABLE)
         try:
             return await self.tell(stream_id, caller, order)
@@ -254,7 +254,7 @@ class Runs:
         """The newest run of each busy thread of the user's, on any instance."""
         entries = await store_call(self._ledger.of_user(user_id))
         for entry in entries:
-            self.scheduler.met(entry)
+            self.scheduler.sweep_soon_for(entry)
         return {entry.thread_id: entry for entry in entries}
 
     async def thread(self, thread_id: str, user_id: str) -> Thread | None:

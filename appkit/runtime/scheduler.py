@@ -14,9 +14,9 @@ from appkit.core.messages import now_ms
 from appkit.errors import AppKitError, InvalidField, StoreError
 from appkit.runtime.stream import Stream
 from appkit.runtime.supervisor import Supervisor
-from appkit.stores import requests, timing
+from appkit.stores import orders, timing
 from appkit.stores.lease import LedgerEntry
-from appkit.stores.requests import Order
+from appkit.stores.orders import Order
 
 WAKES_PER_SWEEP = 500
 MAX_STRANDED = 10_000  # any more are found when their lease, or this process, ends
@@ -26,7 +26,7 @@ UNREADABLE_MS = 30_000  # between tries at a run whose thread cannot be read
 class Scheduler:
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor, self._ledger = supervisor, supervisor.ledger
-        self._sweeping, self._serving = Chore(self._sweep), Chore(self._serve_requests)
+        self._sweeping, self._serving = Chore(self._sweep), Chore(self._serve_orders)
         self._is_open = False
         self._busy_at = self._expired_at = time.monotonic()
         # Runs that may be held in this instance's name, though no stream has them.
@@ -42,7 +42,7 @@ class Scheduler:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        await self._supervisor.drain()  # during which requests are still served
+        await self._supervisor.drain()  # during which orders are still served
         await self._chores.aclose()
         if self._deliveries:
             await asyncio.wait(self._deliveries, timeout=timing.TICK_SECONDS)
@@ -54,7 +54,7 @@ class Scheduler:
         self._is_open = True
         self._sweeping.within(0)
 
-    def met(self, entry: LedgerEntry) -> None:
+    def sweep_soon_for(self, entry: LedgerEntry) -> None:
         """Sweep soon, because a request has come across a run that is not in this process.
 
         Such a run may have a deadline that we do not know of, or a holder that may die.
@@ -113,8 +113,8 @@ class Scheduler:
             pauses.append(timing.SWEEP_SECONDS / (4 if hurry else 1))
         return min(pauses, default=None)
 
-    async def _serve_requests(self) -> float | None:
-        for number, run_id, order in await requests.take(self._ledger.database):
+    async def _serve_orders(self) -> float | None:
+        for number, run_id, order in await orders.take(self._ledger.database):
             self._deliveries.add(
                 task := asyncio.create_task(self._carry_out(number, run_id, order))
             )
@@ -127,4 +127,4 @@ class Scheduler:
                 verdict, refusal = await self._supervisor.tell(run_id, order), None
             except InvalidField as error:
                 verdict, refusal = False, str(error).replace("\0", "")
-            await requests.answer(self._ledger.database, number, verdict, refusal)
+            await orders.answer(self._ledger.database, number, verdict, refusal)

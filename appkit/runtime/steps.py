@@ -214,7 +214,9 @@ class _Walk:
             change = "its arguments have changed" if tool else "the agent has lost it"
             return Settle(call, CHANGED.format(change), "not_run")
         if tool is None:
-            names = available(self._tools(self._log.conversations[call.caller], agent).names)
+            names = available(
+                self._tools(self._log.conversations[call.conversation_id], agent).names
+            )
             return Settle(call, f"Unknown tool: {call.record.name}. {names}", "error")
         if call.asked and tool.approval and tool.approval.by and not call.asked.by:
             return Settle(call, CHANGED.format("others have come to decide on it"), "not_run")
@@ -254,7 +256,7 @@ class _Walk:
 
     def _too_deep(self, call: Call) -> Settle | None:
         limit = self._terms.limits.max_sub_agent_depth
-        if len(self._log.conversations[call.caller].lineage) <= limit:
+        if len(self._log.conversations[call.conversation_id].lineage) <= limit:
             return None
         advice = (
             "Raise Agents(limits=Limits(max_sub_agent_depth=...)) or break the delegation cycle."

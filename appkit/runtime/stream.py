@@ -46,7 +46,7 @@ from appkit.runtime.waiting import Leave, Lingering
 from appkit.runtime.work import Work
 from appkit.stores.lease import Lease, LeaseLost, LedgerEntry
 from appkit.stores.ledger import Ledger
-from appkit.stores.requests import Order
+from appkit.stores.orders import Order
 
 STOP_WAIT_SECONDS = 2
 AWAITS_OTHERS = "This thread's run waits for someone else's decision. Cancel it first."
@@ -90,7 +90,7 @@ class Stream:
         # How it started.
         self.asked_at = time.monotonic()
         self.admitted = asyncio.Event()  # set once the run is sure to have events, or is refused
-        self.refusal: Exception | None = None
+        self.refusal: Exception | None = None  # or, for a resumed run, why it could not be read
         self.is_attended = True  # someone can approve its calls
         self._registry: Registry | None = None  # where a resumed run looks for its agent
         self._token: str | None = None
@@ -168,11 +168,11 @@ class Stream:
 
     # The main loop.
 
-    def begin(self, turn: Turn, agent: RegisteredAgent, earlier: Sequence["Stream"]) -> Life:
-        """Drive a new run. `earlier` are this process's runs on the same thread."""
+    def begin(self, turn: Turn, agent: RegisteredAgent, streams_ahead: Sequence["Stream"]) -> Life:
+        """Drive a new run. `streams_ahead` are this process's runs on the same thread."""
         self._token, self._token_at = turn.caller.token, self.asked_at
         self.is_attended = turn.attended
-        return self._run(partial(self._open, turn, agent, earlier))
+        return self._run(partial(self._open, turn, agent, streams_ahead))
 
     def resume(self, registry: Registry) -> Life:
         """Drive a run that is in the ledger, if nobody else takes it first."""
@@ -206,7 +206,7 @@ class Stream:
             if isinstance(step, steps.Wait):
                 if mail := await self._wait(work, step):
                     await self._handle(work, mail)
-            elif self._gave_up_lease(work):
+            elif self._gave_up_lease(work):  # it has waited, and can go on once it has it back
                 await self._take_up()
             elif isinstance(step, steps.End):
                 return
@@ -250,24 +250,27 @@ class Stream:
 
     # Starting.
 
-    async def _open(self, turn: Turn, agent: RegisteredAgent, earlier: Sequence["Stream"]) -> Work:
+    async def _open(
+        self, turn: Turn, agent: RegisteredAgent, streams_ahead: Sequence["Stream"]
+    ) -> Work:
         """Admit a new run, claim its thread and store the user's message."""
         entry, ledger, services = self.entry, self._owner.ledger, self._services
-        # A run that leaves nothing behind needs the ledger only for other machines to count it.
+        # A run that stores nothing needs a row only if other instances must count it as the user's.
         if ledger and (turn.keep or turn.key or ledger.database.shared):
             self.lease = ledger.lease(entry)
         turn, opened, outages, stop = await admit(turn, entry, agent, services)
-        if earlier:  # so that messages claim the thread in the order in which they came
-            await earlier[-1].admitted.wait()
-        clear = partial(self._interrupt_runs_ahead, earlier)
-        log = await store_call(open_log(turn, opened, self.lease, ledger, services.limits, clear))
+        if streams_ahead:  # so that messages claim the thread in the order in which they came
+            await streams_ahead[-1].admitted.wait()
+        clear_thread = partial(self._clear_thread, streams_ahead)
+        opening = open_log(turn, opened, self.lease, ledger, services.limits, clear_thread)
+        log = await store_call(opening)
 
         recorder, caller = self._recorder_for(log, turn.keep), turn.caller
         if caller.token != self._token:  # a newer one was lent meanwhile
             caller = replace(caller, token=self._token)
         thread_id = entry.thread_id if turn.keep else turn.thread_id
-        held = {} if turn.keep else turn.files
-        context = Context.of(services, recorder, caller, thread_id or entry.thread_id, held)
+        files = {} if turn.keep else turn.files
+        context = Context.of(services, recorder, caller, thread_id or entry.thread_id, files)
         context.agent = agent
         self._work = work = Work(context, turn.messages, self.is_attended, self.mailbox.poke)
         recorder.emit(Started(entry.id, entry.response_id, agent.id, thread_id))
@@ -278,15 +281,16 @@ class Stream:
             work.stop(stop)
         return work
 
-    async def _interrupt_runs_ahead(self, earlier: Sequence["Stream"]) -> None:
+    async def _clear_thread(self, streams_ahead: Sequence["Stream"]) -> None:
         """Interrupt the runs that are ahead on the thread, and wait until they are gone."""
         ledger = self._owner.ledger
         assert ledger
         while ahead := await ledger.ahead_of(self.entry):
             if not self.admitted.is_set() and await ledger.books.awaits_others(ahead[0].id):
                 raise Conflict(AWAITS_OTHERS)
-            for stream in earlier:
+            for stream in streams_ahead:
                 self.slot.take_over(stream.slot)
+            # The client should not wait for the run ahead. From here, a refusal is a failed run.
             self.admitted.set()
             await self._owner.interrupt(ahead)
 
@@ -308,8 +312,8 @@ class Stream:
         if self._work is None:
             caller = Caller(entry.user_id, opened.email, self._token, opened.may_act_as_app)
             context = Context.of(self._services, recorder, caller, entry.thread_id, {})
-            asked = history.spoken(run.log.question)
-            self._work = Work(context, asked, self.is_attended, self.mailbox.poke)
+            question = history.spoken(run.log.question)
+            self._work = Work(context, question, self.is_attended, self.mailbox.poke)
         work, context = self._work, self._work.context
         context.recorder, work.awake_since = recorder, now_ms()
         if self._registry and not context.agent:
@@ -339,9 +343,9 @@ class Stream:
         return bool(self.lease and not self.lease.held and not work.context.recorder.failure)
 
     async def _wait(self, work: Work, wait: steps.Wait) -> Mail:
-        """Wait for a job to end or, if none is running, for a person."""
+        """Wait for a job to end or, if none is running, for a person. Returns any mail."""
         owner, recorder, since = self._owner, work.context.recorder, self.resting_since
-        if not work.jobs and since is None:
+        if not work.jobs and since is None:  # the wait begins: store that, and then look again
             self.slot.release()
             self.resting_since = time.monotonic()
             await waiting.store_wait(wait, self.entry, recorder, owner.ledger)
@@ -351,6 +355,7 @@ class Stream:
                 raise Leave
             run = self.entry.id, self.journal, self.mailbox
             return await owner.lingering.await_mail(*run, since, wait.until)
+        # A job is running, or the run is not durable and so keeps its lease while it waits.
         recorder.save_soon()
         return await self.mailbox.next(wait.until)
 
@@ -368,12 +373,13 @@ class Stream:
         recorder, outcome = work.context.recorder, endings.conclude(self.entry, work)
         top = recorder.log.top
         self.value, self.error_summary = top.value, top.stopped.summary if top.stopped else None
-        if self.is_attended and not recorder.keeps:  # only then, as OpenAI's clients reuse uploads
+        # An ephemeral chat's uploads go with it. OpenAI's clients may send theirs again.
+        if self.is_attended and not recorder.keeps:
             await work.context.files.discard_uploads()
         await recorder.end(outcome)
         if failure := recorder.failure:
-            has_left = await endings.end_after_failed_save(self.entry, recorder, outcome, failure)
-            self.is_stranded = not has_left
+            is_ended = await endings.end_after_failed_save(self.entry, recorder, outcome, failure)
+            self.is_stranded = not is_ended
 
     async def _fail(self, error: Exception) -> None:
         """Handle an error that escaped: the run could not be opened or read, or we have a bug.
@@ -392,12 +398,14 @@ class Stream:
             return
         usage = work.context.recorder.log.usage if work else Usage()
         failed = endings.outcome_of(self.entry, usage, notes.Stopped(error=text))
-        if await endings.abandon(lease, self.journal, None if self.refusal else failed, bool(work)):
+        outcome = None if self.refusal else failed
+        if await endings.end_broken(lease, self.journal, outcome, is_stored=work is not None):
             self.is_stranded = False
 
     def _finish(self) -> Context | None:
         """Let go of all that the stream holds, and return the run's context if it was opened."""
-        work, self._work, self._token = self._work, None, None  # so that no cycle keeps the token
+        # Drop the user's token now, and not when the garbage collector next runs.
+        work, self._work, self._token = self._work, None, None
         if work:
             work.give_up("handed_over")
             work.end_trace(None)

@@ -37,10 +37,10 @@ from appkit.runtime.slots import Slot
 from appkit.runtime.stream import STOP_WAIT_SECONDS, Life, Owner, Stream
 from appkit.runtime.turn import Services, Turn, new_entry
 from appkit.runtime.waiting import Lingering
-from appkit.stores import requests, timing
+from appkit.stores import orders, timing
 from appkit.stores.lease import MAX_WAITING_PER_USER, LedgerEntry
 from appkit.stores.ledger import Ledger
-from appkit.stores.requests import Order
+from appkit.stores.orders import Order
 from appkit.tracing.metrics import Metrics
 
 MAILBOX_SIZE = 100
@@ -85,7 +85,7 @@ class Supervisor(Owner):
         self._users: dict[str, _User] = {}
         self._registries: dict[Stream, Registry] = {}  # the registry that each stream began with
         # A registry is held by its streams, and by the supervisor while it is the newest.
-        self._holders = Counter([self.registry])
+        self._registry_users = Counter([self.registry])
         self._children: set[asyncio.Task[None]] = set()
 
     async def __aenter__(self) -> Self:
@@ -119,21 +119,21 @@ class Supervisor(Owner):
         limits, agent = self.services.limits, self.registry.find(turn.agent)
         entry = new_entry(turn, self.recovers, limits.slots_of(turn.caller))
         user = self._user(entry)
-        earlier, slot = [*user.threads.get(entry.thread_id, ())], Slot(user.permits)
-        if earlier and turn.after:
+        ahead, slot = [*user.threads.get(entry.thread_id, ())], Slot(user.permits)
+        if ahead and turn.after:
             raise ThreadMoved
-        if earlier and turn.new_thread_id:
+        if ahead and turn.new_thread_id:
             raise Conflict(STARTED_MEANWHILE)
-        if len(earlier) > MAX_QUEUED_ON_THREAD:
+        if len(ahead) > MAX_QUEUED_ON_THREAD:
             raise TooMany(f"{MAX_QUEUED_ON_THREAD} messages are waiting for this thread already.")
         if len(self.live) >= limits.max_live_runs:
             raise Unavailable(f"The server is at its limit of {limits.max_live_runs} live runs.")
-        if not earlier and _is_at_waiting_limit(user):
+        if not ahead and _is_at_waiting_limit(user):
             raise TooManyWaiting(MAX_WAITING_PER_USER)
-        if not any(s.slot.has_permit for s in earlier) and not await slot.take_now():
+        if not any(s.slot.has_permit for s in ahead) and not await slot.take_now():
             raise TooManyRuns(entry.slots)
         stream = Stream(entry, self.services, slot, self)
-        self._adopt(stream, user, stream.begin(turn, agent, earlier))
+        self._adopt(stream, user, stream.begin(turn, agent, ahead))
         return stream
 
     def wake(self, entry: LedgerEntry) -> Stream:
@@ -149,7 +149,7 @@ class Supervisor(Owner):
     async def tell(self, run_id: str, order: Order, caller: Caller | None = None) -> bool:
         """Deliver a decision or a stop to a run, on any instance. Returns False if too late."""
         brought_at = time.monotonic()
-        give_up_at = brought_at + timing.LEASE_SECONDS + 2 * requests.LAST_WORD_SECONDS
+        give_up_at = brought_at + timing.LEASE_SECONDS + 2 * orders.LAST_WORD_SECONDS
         while time.monotonic() < give_up_at:
             entry = s.entry if (s := self.live.get(run_id)) else await self.entry(run_id)
             if entry is None:
@@ -235,13 +235,13 @@ class Supervisor(Owner):
                 registered[name] = definition
         registry = await self._loader.build(project, registered)
         self._let_go_of(self.registry)
-        self._holders[registry] += 1
+        self._registry_users[registry] += 1
         self.registry, self._project, self._registered = registry, project, registered
 
     async def _tell_elsewhere(self, entry: LedgerEntry, order: Order, until: float) -> bool | None:
         """Send an order to the instance that holds the run. After a stop, await the end."""
         ended_by = time.monotonic() + STOP_WAIT_SECONDS
-        verdict = await requests.ask(self.ledger.database, entry, order, until)
+        verdict = await orders.ask(self.ledger.database, entry, order, until)
         while verdict and order.approval_id is None and time.monotonic() < ended_by:
             if await self.ledger.entry(entry.id) is None:
                 break
@@ -265,14 +265,14 @@ class Supervisor(Owner):
         user.threads.setdefault(entry.thread_id, []).append(stream)
         self.ledger.attend(stream)
         self._registries[stream] = self.registry
-        self._holders[self.registry] += 1
+        self._registry_users[self.registry] += 1
         self._spawn(life)
         self.on_start(stream)
 
     def _let_go_of(self, registry: Registry) -> None:
-        self._holders[registry] -= 1
-        if not self._holders[registry]:
-            del self._holders[registry]
+        self._registry_users[registry] -= 1
+        if not self._registry_users[registry]:
+            del self._registry_users[registry]
             self._spawn(registry.close())
 
     def _spawn(self, work: Coroutine[None, None, None]) -> None:

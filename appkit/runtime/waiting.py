@@ -35,7 +35,7 @@ async def store_wait(
     move = Move("waiting", wait.until or 0)
     if wait.sign_in and not isinstance(recorder.journal.events[-1], Waiting):
         recorder.emit(Waiting("sign_in"), hold=True)
-    if ledger and entry.durable and not ledger.is_plain:
+    if ledger and entry.durable and not ledger.keeps_notes:
         # A user's own store may drop notes. Keep the lease until we know that it did not.
         await recorder.save(replace(move, holds=True))
         entry.durable = await is_kept_whole(ledger, entry, recorder.log)

@@ -23,7 +23,7 @@ class Work:
     def __init__(
         self,
         context: Context,
-        asked: Sequence[Message],
+        question: Sequence[Message],
         attended: bool,
         on_change: Callable[[], None],
     ) -> None:
@@ -41,7 +41,7 @@ class Work:
         )
         root = services.tracer.start(
             log.opened.agent,
-            asked,
+            question,
             context.caller,
             context.thread_id,
             log.opened.mlflow_run_id,
@@ -103,15 +103,16 @@ class Work:
         for call, tool in calls:
             if (arguments := checked_arguments(context, call, tool)) is None:
                 continue
-            hooks = context.hooks_of(call.caller)
+            hooks = context.hooks_of(call.conversation_id)
             if tool.sub_agent is not None:
                 self._delegate(call, agent.children[tool.sub_agent], arguments["input"], hooks)
                 continue
-            span = self._span(call.caller)
+            span = self._span(call.conversation_id)
             self._start(call.id, ToolJob(context, call, tool, arguments, agent.id, hooks, span))
             if tool.effect != "read":  # a tool with no marks may be a write that nobody marked
                 may_write.append(call.id)
-        if may_write:  # the jobs cannot run before the stream next awaits, so this comes first
+        # The jobs have not run yet, since nothing has awaited. Each waits for this note's commit.
+        if may_write:
             first = calls[0][1]
             at = now() if first.gated else None
             context.recorder.note(notes.Began(tuple(may_write), first.gated, at, first.is_personal))
@@ -139,7 +140,9 @@ class Work:
             log = self.context.recorder.log
             call, child = log.calls[conversation_id], log.conversations[conversation_id]
             assert child.origin
-            outer = self._span(call.caller).child("TOOL", call.record.name, call.record.args)
+            outer = self._span(call.conversation_id).child(
+                "TOOL", call.record.name, call.record.args
+            )
             inner = outer.child("AGENT", child.origin.agent, {"input": child.messages[0].content})
             self._spans[conversation_id] = [outer, inner]
         return self._spans[conversation_id][-1]

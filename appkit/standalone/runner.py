@@ -34,7 +34,7 @@ from appkit.runtime.slots import Slot
 from appkit.runtime.stream import Owner, Stream
 from appkit.runtime.turn import Services, Turn, new_entry
 from appkit.standalone.question import turn_of
-from appkit.stores.requests import Order
+from appkit.stores.orders import Order
 from appkit.tracing.logs import configure_logs
 from appkit.tracing.standalone import traced_run
 

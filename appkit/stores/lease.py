@@ -88,7 +88,7 @@ class Move(Struct, frozen=True):
 
     state: State | Literal["ended"]
     wake_at: int = 0
-    holds: bool = False  # the lease is kept, even by a run that could let go of it
+    holds: bool = False  # keep the lease, which a durable run would otherwise give up
 
 
 END = Move("ended")
@@ -108,11 +108,16 @@ class Lease:
     """An instance's hold on one run. Every write of the run goes through it."""
 
     def __init__(
-        self, entry: LedgerEntry, database: Database, store: ThreadStore, own: bool, quota: Quota
+        self,
+        entry: LedgerEntry,
+        database: Database,
+        store: ThreadStore,
+        is_built_in: bool,
+        quota: Quota,
     ) -> None:
-        """`own` says that `store` is ours and lives in `database`, so they share transactions."""
+        """A store that `is_built_in` lives in `database`, so the two share transactions."""
         self.entry = entry
-        self.own = own
+        self.is_built_in = is_built_in
         self.held = False
         self.in_doubt = False  # a write failed, and the row may name this instance all the same
         self.copied = 0  # how many of the run's events the ledger has
@@ -125,20 +130,20 @@ class Lease:
         instead.
         """
         guards = self._is_free() if alone else []
-        if new and self.own:
+        if new and self.is_built_in:
             guards += [must(_IS_NEW, new.id)] if alone else []
             first, *later = _in_pieces(new.messages)
             create = partial(self._store.create, replace(new, messages=first))
-            await self._enter(claim, guards, create, first)
+            await self._insert_row(claim, guards, create, first)
             for piece in later:
                 await self.commit(piece, ())
             return
-        if claim.max_stored_bytes and not self.own:
+        if claim.max_stored_bytes and not self.is_built_in:
             guards += sharing(self.entry.user_id, self.entry.thread_id, claim.messages)
-        await self._enter(claim, guards, None, ())
+        await self._insert_row(claim, guards, None, ())
         if new:
             await self._store.create(new)
-            if files := self._holding(new.messages):
+            if files := self._file_holds(new.messages):
                 await self._database.write(*files)
             self._quota.add(self.entry.user_id, weight(new.messages))
 
@@ -148,7 +153,7 @@ class Lease:
         Raises `ThreadMoved` if the thread is busy, or has changed since it was `seen`.
         """
         guards = [*self._is_free(), is_unchanged(seen)]
-        await self._enter(claim, guards, partial(self._add, claim.messages), claim.messages)
+        await self._insert_row(claim, guards, partial(self._add, claim.messages), claim.messages)
 
     async def take(self) -> bool:
         """Take over a run that nobody holds. False if it has changed since `entry` was read."""
@@ -187,10 +192,10 @@ class Lease:
         messages: Sequence[Message],
         events: Sequence[Event],
         move: Move | None = None,
-        entries: Sequence[Statement] = (),
+        books: Sequence[Statement] = (),
         patience: int = 1,
     ) -> None:
-        """Store messages, new events, a change of state and the bookkeeper's `entries`.
+        """Store messages, new events, a change of state and the statements for the `books`.
 
         `events` are those after the first `copied`. A failed write is retried for `patience` times
         `RETRY_SECONDS`. Raises `LeaseLost` if another instance has taken the run.
@@ -203,13 +208,13 @@ class Lease:
             await give_way()
             messages = ()
         mark = messages[-1].id if messages else new_id()
-        statements = [self._moving(mark, move), *entries, *self._holding(messages)]
+        statements = [self._update_row(mark, move), *books, *self._file_holds(messages)]
         if journal:
             statements.append(journal)
         give_up_at, failures = time.monotonic() + timing.RETRY_SECONDS * patience, 0
         while True:
             try:
-                await self._try(messages, statements, again=failures > 0)
+                await self._write_once(messages, statements, again=failures > 0)
                 break
             except Unmet:
                 if failures and await self._has_landed(messages, None if move is END else mark):
@@ -235,16 +240,16 @@ class Lease:
         forget = "DELETE FROM idempotency_keys WHERE user_id = $1 AND run_id = $2"
         await self._database.write(may(forget, self.entry.user_id, self.entry.id))
 
-    async def _try(
+    async def _write_once(
         self, messages: Sequence[Message], statements: Sequence[Statement], again: bool
     ) -> None:
         if not messages or (again and await self._is_stored(messages[-1])):
             return await self._database.write(*statements)
-        if not self.own and self._database.shared and await self._mark() != self.entry.mark:
+        if not self.is_built_in and self._database.shared and await self._mark() != self.entry.mark:
             raise Unmet(statements[0])  # or else an instance that was frozen adds to the thread
-        return await self._together(statements, partial(self._add, messages))
+        return await self._write_with(statements, partial(self._add, messages))
 
-    async def _together(self, statements: Sequence[Statement], write: Write | None) -> None:
+    async def _write_with(self, statements: Sequence[Statement], write: Write | None) -> None:
         """Run `statements` in the transaction of the store's `write`, or else after it."""
         joined = JoinedWrite(self._database, self.entry.thread_id, statements)
         if write:
@@ -276,16 +281,16 @@ class Lease:
         """Whether a move gives up the lease. A run that is not durable keeps it even to wait."""
         return move is not None and (move is END or (self.entry.durable and not move.holds))
 
-    def _moving(self, mark: str, move: Move | None) -> Statement:
-        held = self.entry.id, self.entry.mark
+    def _update_row(self, mark: str, move: Move | None) -> Statement:
+        fence = self.entry.id, self.entry.mark
         if move is None:
-            return must("UPDATE ledger SET mark = $3 WHERE id = $1 AND mark = $2", *held, mark)
+            return must("UPDATE ledger SET mark = $3 WHERE id = $1 AND mark = $2", *fence, mark)
         if move is END:
-            return must("DELETE FROM ledger WHERE id = $1 AND mark = $2", *held)
+            return must("DELETE FROM ledger WHERE id = $1 AND mark = $2", *fence)
         holder, at = ("", move.wake_at) if self._lets_go(move) else (self._database.instance, 0)
         update = """UPDATE ledger SET mark = $3, state = $4, instance = $5,
             wake_at = CAST($6 AS BIGINT) WHERE id = $1 AND mark = $2"""
-        return must(update, *held, mark, move.state, holder, at)
+        return must(update, *fence, mark, move.state, holder, at)
 
     def _journal(self, upto: int, events: Sequence[Event]) -> Statement:
         entry, text = self.entry, msgspec.json.encode(events).decode()
@@ -294,13 +299,13 @@ class Lease:
             VALUES ($1, CAST($2 AS INTEGER), $3, $4, $5, {ended_at}) ON CONFLICT DO NOTHING"""
         return may(insert, entry.id, upto, entry.user_id, entry.thread_id, text)
 
-    def _holding(self, messages: Sequence[Message]) -> list[Statement]:
+    def _file_holds(self, messages: Sequence[Message]) -> list[Statement]:
         return holding(self.entry.user_id, self.entry.thread_id, messages)
 
     def _is_free(self) -> list[Statement]:
         return [is_free(self.entry.user_id, self.entry.thread_id)]
 
-    async def _enter(
+    async def _insert_row(
         self, claim: Claim, guards: list[Statement], write: Write | None, written: Sequence[Message]
     ) -> None:
         """Insert the run's row if the guards and the user's limits allow it.
@@ -316,8 +321,8 @@ class Lease:
         enter = must(_entering(self._database.dialect), *row, entry.slots, room)
         self.in_doubt = True
         try:
-            files = self._holding(written)
-            await self._together([*self._lock_user(), *guards, enter, *files], write)
+            files = self._file_holds(written)
+            await self._write_with([*self._lock_user(), *guards, enter, *files], write)
         except Unmet as unmet:
             self.in_doubt = False
             if unmet.statement is enter:

@@ -70,11 +70,11 @@ class Ledger:
     def __init__(self, store: ThreadStore, database: Database) -> None:
         self.store = guarded(store)
         self.database = database
-        self.is_plain = self.store is store  # one of ours, with no code of the user's on top
+        self.keeps_notes = self.store is store  # for certain: no code of the user's is in the way
         self.books = Books(database)
         self.quota = Quota(self.store, database, self._tidy)
-        self._own = database_of(store) is database
-        self.files = FileStore(database, self.quota, None if self._own else self.store)
+        self._is_built_in = database_of(store) is database
+        self.files = FileStore(database, self.quota, None if self._is_built_in else self.store)
         self._entry = f"""SELECT id, user_id, thread_id, response_id, agent, resumable, durable,
             slots, state, instance, {database.dialect.alive}, mark, deaths FROM ledger"""
         self._holders: set[Holder] = set()
@@ -96,7 +96,7 @@ class Ledger:
 
     def lease(self, entry: LedgerEntry) -> Lease:
         """It is not held until it is claimed or taken."""
-        return Lease(entry, self.database, self.store, self._own, self.quota)
+        return Lease(entry, self.database, self.store, self._is_built_in, self.quota)
 
     def attend(self, holder: Holder) -> None:
         """Keep its lease alive and copy its events, until `dismiss`."""
@@ -126,6 +126,10 @@ class Ledger:
         return await self._entries(f"WHERE {ahead}", entry.user_id, entry.thread_id, entry.id)
 
     async def survey(self, limit: int) -> Survey:
+        """Find the runs that are due: their `wake_at` has come, and no live instance holds them.
+
+        A run that is held has a `wake_at` of 0, so it is due as soon as its holder dies.
+        """
         alive, now, me = self.database.dialect.alive, now_ms(), self.database.instance
         outlook = f"""SELECT (SELECT min(wake_at) FROM ledger WHERE wake_at > $1),
             EXISTS (SELECT 1 FROM ledger WHERE wake_at = 0 AND instance <> $2 AND {alive})"""
@@ -183,12 +187,12 @@ class Ledger:
     ) -> bool:
         """A thread and what hangs on it. With `idle`, only if it is still so and has no run."""
         guards = [is_free(user_id, thread_id)] if idle else []
-        guards += [is_unchanged(idle)] if idle and self._own else []
+        guards += [is_unchanged(idle)] if idle and self._is_built_in else []
         await self.files.release_failed_branches(user_id, thread_id)
         releasing = self.files.releasing(user_id, thread_id)
         token = joining.set(joined := JoinedWrite(self.database, thread_id, [*guards, *releasing]))
         try:
-            if guards and not self._own:
+            if guards and not self._is_built_in:
                 await self.database.write(*guards)
             if not await self.store.delete(thread_id, user_id):
                 return False
@@ -216,7 +220,7 @@ class Ledger:
 
     async def users(self, after: str, limit: int) -> list[str]:
         """Those who have stored anything, in order. A store of the user's cannot list them."""
-        table = "threads" if self._own else "usage"
+        table = "threads" if self._is_built_in else "usage"
         query = f"SELECT DISTINCT user_id FROM {table} WHERE user_id > $1 ORDER BY user_id LIMIT $2"
         return [user_id for [user_id] in await self.database.read(query, after, limit)]
 

@@ -11,7 +11,7 @@ from appkit.errors import NotFound, RequestError, ThreadNotFound
 from appkit.registry.registry import RegisteredAgent
 from appkit.runtime.runs import Runs
 from appkit.runtime.turn import Turn
-from appkit.stores.requests import Order
+from appkit.stores.orders import Order
 from appkit.web.bodies import ApproveBody, CancelBody, ChatBody, read_body
 from appkit.web.chat_wire import ChatEncoder
 from appkit.web.context import idempotency_key, path_id, require_access, runs_of

@@ -10,7 +10,7 @@ from aiohttp_sse import EventSourceResponse
 
 from appkit.concurrency.pacing import LARGE_BYTES, give_way
 from appkit.core.events import Ended, Event, Resumed
-from appkit.errors import TooManyRuns
+from appkit.errors import TooMany
 from appkit.runtime.runs import RunReader
 
 HEARTBEAT_SECONDS = 10
@@ -35,7 +35,7 @@ class Encoder(Protocol):
         """The same events always give the same payloads, which is what makes resuming exact."""
 
     def resumed(self, event: Resumed, is_ahead: bool) -> Iterable[Payload]:
-        """`is_ahead` says that the reader has had text that no journal has kept.
+        """`is_ahead` says that the reader has had text that was lost in the crash.
 
         An empty payload is not sent, and keeps the numbers the same for every reader.
         """
@@ -93,7 +93,7 @@ async def send(
     # If there are events already, the headers go with them, which saves a system call.
     response._send_headers_immediately = not run.has_news
     if (others := _readers.get(run.id, 0)) >= MAX_READERS_PER_RUN:
-        raise TooManyRuns(MAX_READERS_PER_RUN)
+        raise TooMany(f"This run has {MAX_READERS_PER_RUN} readers already.")
     _readers[run.id] = others + 1
     try:
         await response.prepare(request)
@@ -126,7 +126,7 @@ async def _relay(
             else:
                 payloads = encoder.payloads(event)
             for payload in payloads:
-                if payload and "type" not in payload:  # MLflow's clients expect one such
+                if payload and "type" not in payload:  # as MLflow's clients expect a trace's id
                     frames += data_frames([payload])
                 elif payload and number > after:
                     payload["sequence_number"] = number

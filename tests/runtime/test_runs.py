@@ -174,6 +174,22 @@ async def test_resuming_from_any_event_gives_no_gap_and_no_repeat(start):
         assert [event async for event in again] == chat.events[after + 1 :]
 
 
+async def test_readers_with_nothing_to_read_get_their_headers_until_there_are_too_many(
+    start, monkeypatch
+):
+    monkeypatch.setattr(sse, "MAX_READERS_PER_RUN", 2)
+    monkeypatch.setattr(sse, "HEARTBEAT_SECONDS", 1000)
+    client = await start(call("close", ticket=1), "Done", tools=[Writes().tool])
+    chat = await client.chat("Go")
+    last = await chat.until("appkit.approval_pending")
+    path = f"streams/{chat.stream_id}?after={last['sequence_number']}"
+
+    async with await client.open("GET", path) as second:
+        assert second.content_type == "text/event-stream"
+        with pytest.raises(ApiError, match="429: This run has 2 readers already"):
+            await client.open("GET", path)
+
+
 async def test_a_post_with_last_event_id_resumes_and_never_starts_a_run(start, http):
     client = await start("Hi")
     chat = await client.ask("Go")

@@ -7,7 +7,7 @@ import pytest
 from appkit import Limits, create_agent, tool
 from appkit.client import ApiError
 from appkit.runtime.scheduler import Scheduler
-from appkit.stores import requests, timing
+from appkit.stores import orders, timing
 from appkit.stores.postgres import POOL_SIZE
 from appkit.testing import ScriptedModel, call
 from tests.support.chats import DELTA, PENDING, lines, outputs, resumed, transcript
@@ -194,7 +194,7 @@ async def test_a_cancel_that_a_live_instance_never_answers_is_given_up(
     pair, model, unanswered, monkeypatch
 ):
     # The sender waits for a lease and two last words. This makes that 0.2 s, and leaves the lease.
-    monkeypatch.setattr(requests, "LAST_WORD_SECONDS", (0.2 - timing.LEASE_SECONDS) / 2)
+    monkeypatch.setattr(orders, "LAST_WORD_SECONDS", (0.2 - timing.LEASE_SECONDS) / 2)
     a, b = pair
     chat = await speaking(a, model)
 
@@ -208,7 +208,7 @@ async def test_a_cancel_that_a_live_instance_never_answers_is_given_up(
 async def test_a_cancel_is_carried_out_here_if_its_instance_takes_it_and_goes(
     pair, model, unanswered, monkeypatch
 ):
-    monkeypatch.setattr(requests, "LAST_WORD_SECONDS", 0.1)
+    monkeypatch.setattr(orders, "LAST_WORD_SECONDS", 0.1)
     a, b = pair
     chat = await speaking(a, model)
     model.replies.append(asyncio.Event())

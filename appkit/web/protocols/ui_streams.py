@@ -16,7 +16,7 @@ from appkit.core.events import ApprovalPending, ApprovalResolved, Event
 from appkit.core.messages import Outcome, ToolCall
 from appkit.errors import NotFound
 from appkit.runtime.runs import RunReader
-from appkit.stores.requests import Order
+from appkit.stores.orders import Order
 from appkit.web.chat_wire import approval_fields
 from appkit.web.context import runs_of, supervisor_of
 from appkit.web.identity import get_caller

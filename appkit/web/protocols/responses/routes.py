@@ -8,7 +8,7 @@ from appkit.core.events import ApprovalPending, ApprovalResolved, Ended
 from appkit.errors import InvalidField, NotFound
 from appkit.runtime.runs import RunReader
 from appkit.stores.lease import LedgerEntry
-from appkit.stores.requests import Order
+from appkit.stores.orders import Order
 from appkit.web.chat_wire import approval_fields
 from appkit.web.context import path_id, runs_of
 from appkit.web.identity import get_caller

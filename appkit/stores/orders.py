@@ -56,7 +56,7 @@ async def ask(database: Database, entry: LedgerEntry, order: Order, until: float
 
 
 async def take(database: Database) -> list[tuple[int, str, Order]]:
-    """Claim the new requests to this instance. Returns each one's number, run id and order."""
+    """Claim the new orders to this instance. Returns each one's number, run id and order."""
     query = """SELECT id, run_id, action, approval_id, sender, reason, args FROM requests
         WHERE instance = $1 AND verdict IS NULL AND NOT taken ORDER BY id"""
     taken = []
