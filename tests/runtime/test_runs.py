@@ -182,12 +182,12 @@ async def test_readers_with_nothing_to_read_get_their_headers_until_there_are_to
     client = await start(call("close", ticket=1), "Done", tools=[Writes().tool])
     chat = await client.chat("Go")
     last = await chat.until("appkit.approval_pending")
-    path = f"streams/{chat.stream_id}?after={last['sequence_number']}"
+    path, after = f"streams/{chat.stream_id}", {"after": last["sequence_number"]}
 
-    async with await client.open("GET", path) as second:
+    async with await client.open("GET", path, params=after) as second:
         assert second.content_type == "text/event-stream"
         with pytest.raises(ApiError, match="429: This run has 2 readers already"):
-            await client.open("GET", path)
+            await client.open("GET", path, params=after)
 
 
 async def test_a_post_with_last_event_id_resumes_and_never_starts_a_run(start, http):
