@@ -221,11 +221,6 @@ _BOTH_2 = [
         expires_at BIGINT)""",
     "CREATE INDEX files_by_user ON files (user_id)",
     "CREATE INDEX files_by_end ON files (expires_at) WHERE expires_at IS NOT NULL",
-    """CREATE TABLE file_chunks (
-        file_id TEXT NOT NULL REFERENCES files ON DELETE CASCADE,
-        position INTEGER NOT NULL,
-        data BYTEA NOT NULL,
-        PRIMARY KEY (file_id, position))""",
     # A branch shares the files of the thread that it came from.
     """CREATE TABLE thread_files (
         user_id TEXT NOT NULL,
@@ -233,6 +228,25 @@ _BOTH_2 = [
         file_id TEXT NOT NULL REFERENCES files ON DELETE CASCADE,
         PRIMARY KEY (user_id, thread_id, file_id))""",
     "CREATE INDEX thread_files_by_file ON thread_files (file_id)",
+]
+
+_CHUNKS = """CREATE TABLE file_chunks (
+    file_id TEXT NOT NULL REFERENCES files ON DELETE CASCADE,
+    position INTEGER NOT NULL,
+    data BYTEA NOT NULL,
+    PRIMARY KEY (file_id, position))"""
+
+# A checkpoint flushes each table to disk in one go, and all commits wait behind that. With all
+# files in a single table, that takes as long as writing the whole of `shared_buffers`.
+_PARTS = 32
+_POSTGRES_CHUNKS = [
+    f"{_CHUNKS} PARTITION BY HASH (file_id)",
+    "ALTER TABLE file_chunks ALTER data SET STORAGE EXTERNAL",  # most files are compressed already
+    *(
+        f"""CREATE TABLE file_chunks_{part} PARTITION OF file_chunks
+        FOR VALUES WITH (MODULUS {_PARTS}, REMAINDER {part})"""
+        for part in range(_PARTS)
+    ),
 ]
 
 _POSTGRES_2 = [
@@ -248,7 +262,7 @@ _POSTGRES_2 = [
     "DROP VIEW runs",
     "ALTER TABLE leases RENAME TO ledger",
     *_BOTH_2,
-    "ALTER TABLE file_chunks ALTER data SET STORAGE EXTERNAL",  # most files are compressed already
+    *_POSTGRES_CHUNKS,
     # Version 1 holds threads through these views. It would end a run that we can take up again,
     # and wait for ever behind one that is waiting, so it sees neither.
     """CREATE VIEW leases AS
@@ -278,7 +292,7 @@ _POSTGRES_2 = [
 # Entry N takes the schema from version N to N + 1.
 MIGRATIONS: list[dict[Engine, list[str]]] = [
     {"sqlite": _THREADS, "postgres": _THREADS + _POSTGRES_1},
-    {"sqlite": _SQLITE_2 + _BOTH_2, "postgres": _POSTGRES_2},
+    {"sqlite": [*_SQLITE_2, *_BOTH_2, _CHUNKS], "postgres": _POSTGRES_2},
 ]
 
 
