@@ -107,7 +107,7 @@ def sql(text: str) -> str:
 @case()
 async def content_parts(heavy: Heavy, scale: int) -> None:
     status, _ = await heavy.respond([{"content": [{"text": "é" * 10}] * 100}] * 99 * scale)
-    expect(status, 200 if scale == 1 else 413)
+    expect(status, 200 if scale == 1 else 400)
 
 
 @case()

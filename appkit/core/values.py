@@ -184,7 +184,8 @@ class Frame(NamedTuple):
     def rows(self) -> Iterator[tuple[Any, ...]]:
         step = PART_CELLS // max(len(self.columns), 1) + 1
         for start in range(0, len(self.columns[0]) if self.columns else 0, step):
-            yield from zip(*(_cells(c[start : start + step]) for c in self.columns), strict=True)
+            parts = (tuple(_cells(column[start : start + step])) for column in self.columns)
+            yield from zip(*parts, strict=True)
 
 
 def _rows(table: Any) -> Iterator[object] | Fields | None:
@@ -204,7 +205,7 @@ def _from_pandas(table: Any) -> Frame:
     if table.ndim == 1:
         table = table.to_frame("value" if table.name is None else table.name)
     names = [_heading(label) for label in table.columns]
-    columns = [column.array for _, column in table.items()]
+    columns = [_array_of(column) for _, column in table.items()]
     index = table.index
     # Row labels are data, unless they only count the rows.
     if index.names != [None] or not index.equals(sys.modules["pandas"].RangeIndex(len(index))):
@@ -213,6 +214,12 @@ def _from_pandas(table: Any) -> Frame:
         names = [*(f"{level}_label" if level in names else level for level in levels), *names]
         columns = [*map(index.get_level_values, range(index.nlevels)), *columns]
     return Frame(names, columns)
+
+
+def _array_of(column: Any) -> Any:
+    """numpy's own array is quicker to read, and gives the garbage collector nothing to visit."""
+    is_plain = re.fullmatch(r"u?int\d+|float64|bool", str(column.dtype))
+    return column.to_numpy() if is_plain else column.array
 
 
 def _heading(label: object) -> str:
@@ -226,8 +233,6 @@ def _cells(part: Any) -> Iterator[Any]:
     kind = str(getattr(part, "dtype", ""))
     if kind == "Float32" and hasattr(part, "rechunk"):  # or 0.1 would be 0.10000000149011612
         part = part.cast(str).cast(float)
-    elif re.fullmatch(r"u?int\d+|float64|bool", kind):
-        part = part.to_numpy().tolist()
     elif hasattr(part, "tolist") and kind.lower() not in ("float32", "float16"):
         part = part.tolist()
     elif hasattr(part, "to_pylist"):

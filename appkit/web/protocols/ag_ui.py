@@ -25,7 +25,7 @@ from appkit.web.protocols.client_messages import (
     unsupported,
 )
 from appkit.web.protocols.file_links import described
-from appkit.web.protocols.large_bodies import in_thread_if_large, large_body
+from appkit.web.protocols.large_bodies import Pausing, in_thread_if_large, large_body
 from appkit.web.protocols.submission import Submission, submit
 from appkit.web.protocols.ui_streams import ApprovalReply, Camel, Cursor, Kind, Payloads, UiEncoder
 from appkit.web.replies import Refusal
@@ -42,14 +42,14 @@ class _Source(Camel):
     mime_type: Name | None = None
 
 
-class _Part(Camel):
+class _Part(Camel, Pausing):
     type: str
     text: str = ""
     source: _Source | None = None
     metadata: Any = None
 
 
-class _Message(Camel):
+class _Message(Camel, Pausing):
     role: str
     id: str = ""
     content: str | Annotated[list[_Part], BOUNDED] | dict[str, Any] | None = None

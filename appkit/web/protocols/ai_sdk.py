@@ -25,7 +25,7 @@ from appkit.web.protocols.client_messages import (
     role_of,
 )
 from appkit.web.protocols.file_links import url_of
-from appkit.web.protocols.large_bodies import in_thread_if_large, large_body
+from appkit.web.protocols.large_bodies import Pausing, in_thread_if_large, large_body
 from appkit.web.protocols.submission import Submission, submit
 from appkit.web.protocols.ui_streams import ApprovalReply, Camel, Cursor, Kind, Payloads, UiEncoder
 from appkit.web.replies import Refusal
@@ -49,7 +49,7 @@ class _Approval(Camel):
     reason: Remark | None = None
 
 
-class _Part(Camel):
+class _Part(Camel, Pausing):
     type: Name
     text: str = ""
     url: str = ""
@@ -74,7 +74,7 @@ class _Part(Camel):
         return ClientMessage("tool", text, call_id=self.tool_call_id, is_error=is_error)
 
 
-class _Message(Camel):
+class _Message(Camel, Pausing):
     role: str
     parts: Annotated[list[_Part], BOUNDED]
     id: str = ""

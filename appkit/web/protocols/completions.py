@@ -23,7 +23,7 @@ from appkit.web.protocols.client_messages import (
     unsupported,
 )
 from appkit.web.protocols.ids import handed_back_id
-from appkit.web.protocols.large_bodies import in_thread_if_large, large_body
+from appkit.web.protocols.large_bodies import Pausing, in_thread_if_large, large_body
 from appkit.web.protocols.openai_common import Format, OpenAiBody, TokenLimit
 from appkit.web.protocols.submission import Submission, Submitted, submit
 from appkit.web.replies import Refusal, json_reply, openai_error
@@ -43,7 +43,7 @@ class _File(Struct):
     filename: str | None = None
 
 
-class _Part(Struct):
+class _Part(Struct, Pausing):
     type: str
     text: str = ""
     refusal: str = ""
@@ -51,7 +51,7 @@ class _Part(Struct):
     file: _File | None = None
 
 
-class _Message(Struct):
+class _Message(Struct, Pausing):
     role: str
     content: str | Annotated[list[_Part], BOUNDED] | None = None
     tool_calls: Annotated[list[FunctionCall], BOUNDED] | None = None

@@ -19,6 +19,7 @@ from typing import IO, TypeVar, TypeVarTuple
 from aiohttp import web
 
 from appkit.concurrency.blocking import in_thread
+from appkit.concurrency.pacing import LARGE_BYTES, give_way
 from appkit.concurrency.shares import Shares
 from appkit.core.text import to_json
 from appkit.errors import InvalidField, RequestError, TooLarge
@@ -30,7 +31,7 @@ Arguments = TypeVarTuple("Arguments")
 
 MAX_BYTES = 400 << 20  # ten files of 25 MiB, as base64, and the rest
 MAX_JSON_BYTES = 16 << 20  # without the files
-MAX_VALUES = 300_000  # in the JSON. Decoding holds the event loop for a time that grows with them
+MAX_VALUES = 300_000  # in the JSON. The time and memory that decoding takes grow with them
 MAX_SECONDS = 600
 MAX_AT_ONCE = 2  # of one user
 BLOCK_BYTES = 64 << 10
@@ -47,6 +48,15 @@ _ESCAPES = {rb"\/": b"/", rb"\n": b"", rb"\r": b""} | {
     f"\\u{ord(sign):04{case}}".encode(): sign.encode() for sign in "+=" for case in "xX"
 }
 _MARK = re.compile(r"\[base64 (\d{1,6})-\w{8} left out\]")
+
+
+class Pausing:
+    """For the structs of which a body may have very many."""
+
+    __slots__ = ()
+
+    def __post_init__(self) -> None:
+        """msgspec holds the GIL while it decodes. Python code lets the event loop have a turn."""
 
 
 class Spool:
@@ -140,7 +150,10 @@ async def large_body(request: web.Request, shape: type[T]) -> AsyncIterator[tupl
         raise _too_large(MAX_BYTES)
     async with AsyncExitStack() as stack:
         stack.push_async_callback(spool.close)
-        yield decode_body(await _without_files(_blocks(request, stack), spool), shape), spool
+        text = await _without_files(_blocks(request, stack), spool)
+        body = await in_thread_if_large(request, decode_body, text, shape)
+        del text
+        yield body, spool
 
 
 async def in_thread_if_large(
@@ -162,6 +175,8 @@ async def _without_files(blocks: AsyncIterator[bytes], spool: Spool) -> bytearra
         if base64 is not None and in_stretch:
             await spool.add(base64)
             continue
+        if len(kept) > LARGE_BYTES:
+            await give_way()
         kept += spool.mark() + block
         in_stretch = base64 is not None
         pieces = block.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')

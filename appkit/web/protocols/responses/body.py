@@ -17,6 +17,7 @@ from appkit.web.protocols.client_messages import (
     role_of,
     unsupported,
 )
+from appkit.web.protocols.large_bodies import Pausing
 from appkit.web.protocols.openai_common import (
     Format,
     OpenAiBody,
@@ -32,7 +33,7 @@ _OF_TOOLS = "function_call", "function_call_output"
 _TEXT = "input_text", "output_text", "text", "refusal"
 
 
-class _Part(Struct):
+class _Part(Struct, Pausing):
     type: str = "input_text"
     text: str = ""
     refusal: str = ""
@@ -43,7 +44,7 @@ class _Part(Struct):
     filename: str | None = None
 
 
-class _Item(Struct):
+class _Item(Struct, Pausing):
     type: str | None = None
     id: str | int | None = None
     role: str | None = None
