@@ -33,6 +33,7 @@ UPLOAD_SECONDS = 900
 NO_FILE = "Send the file as multipart/form-data, in the field `file`."
 NOT_A_FILE = "The field `file` has no filename, so it is text. With curl, write -F file=@NAME."
 
+_FORM = "multipart/form-data"
 _UNENCODED = "binary", "8bit", "7bit"
 # Types that a browser never runs, even if a page loads one as a script or makes a URL of it.
 _INERT = {*IMAGES, PDF, "text/csv", "text/plain", "text/markdown", "application/json"}
@@ -82,13 +83,14 @@ async def attachment(request: web.Request, file_id: str) -> File:
 async def receive(request: web.Request) -> FileRef:
     """Check and store the form's file as it arrives."""
     _refuse_other_sites(request)
-    if request.content_type != "multipart/form-data" or "Content-Encoding" in request.headers:
-        raise web.HTTPUnsupportedMediaType(text=NO_FILE)
     user_id, limits = get_caller(request).user_id, supervisor_of(request).services.limits
     store = _store_of(request)
     try:
         async with store.uploads.turn(user_id), asyncio.timeout(UPLOAD_SECONDS):
             await store.wait_to_start(request.content_length)
+            # After the wait, since a type with a new boundary is slow to parse.
+            if request.content_type != _FORM or "Content-Encoding" in request.headers:
+                raise web.HTTPUnsupportedMediaType(text=NO_FILE)
             form = await request.multipart()
             if (found := await asyncio.wait_for(_next_file(form), BODY_SECONDS)) is None:
                 raise InvalidField("file", NO_FILE)
