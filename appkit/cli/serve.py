@@ -48,6 +48,7 @@ def serve(root: Path, reload: bool | None, **flags: object) -> None:
 async def _serve(app: App) -> None:
     server = plugin_of(app, Server)
     async with app:
+        structlog.configure(cache_logger_on_first_use=True)  # the app has set it up by now
         stopping = _on_signal()
         _announce(app, server)
         warming = asyncio.create_task(warm_up(app))

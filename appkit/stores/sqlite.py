@@ -27,7 +27,7 @@ from appkit.stores.sql import SqlThreadStore
 
 MAX_QUEUED = 50_000
 MAX_BATCH = 256
-CROWD = 3  # jobs in a batch
+CROWD, CROWDED_SECONDS = 3, 0.1  # jobs in a batch, and how long the next crowd is expected
 GATHER_SECONDS = 0.005
 EMPTY_ROUND_SECONDS = 0.00005  # a round of the event loop that is quicker has done nothing else
 LOCK_SECONDS = 5.0  # for which another process may keep one try waiting
@@ -168,7 +168,7 @@ class _Worker:
         self._waiting: Batch = []
         self._batches = SimpleQueue[tuple[Performer, Batch] | None]()
         self._is_busy = False  # a batch is being gathered or performed
-        self._is_crowded = False  # the last batch was a crowd, so the next is worth waiting for
+        self._crowded_at = 0.0  # when a batch was last a crowd. Only then is waiting worth it
 
     def start(self, connection: sqlite3.Connection) -> None:
         self._thread = Thread(target=self._serve, args=[connection], name="sqlite", daemon=True)
@@ -201,7 +201,8 @@ class _Worker:
 
     def _start_gathering(self, loop: asyncio.AbstractEventLoop) -> None:
         now = time.perf_counter()
-        loop.call_soon(self._gather, loop, now + self._gather_seconds * self._is_crowded, now)
+        wait = self._gather_seconds if now < self._crowded_at + CROWDED_SECONDS else 0
+        loop.call_soon(self._gather, loop, now + wait, now)
 
     def _gather(self, loop: asyncio.AbstractEventLoop, until: float, last_round: float) -> None:
         """Let others join the batch for as long as the loop has work, but at most `until`.
@@ -233,7 +234,9 @@ class _Worker:
                 _settle(future, result)
         if perform is self._perform:
             self.in_order = not isinstance(results[-1], sqlite3.OperationalError)
-            self._is_crowded, self._is_busy = len(batch) >= CROWD, bool(self._waiting)
+            if len(batch) >= CROWD:
+                self._crowded_at = time.perf_counter()
+            self._is_busy = bool(self._waiting)
             if self._is_busy:
                 self._start_gathering(asyncio.get_running_loop())
 

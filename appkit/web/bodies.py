@@ -112,12 +112,12 @@ async def read_body(request: web.Request, shape: type[T]) -> T:
     if request.content_type != "application/json":
         raise web.HTTPUnsupportedMediaType(text="Content-Type must be application/json")
     try:
-        if (request.content_length or 0) > MAX_BODY_BYTES:
+        if request.content.is_eof():  # as a small body is, by the time that its handler runs
+            data = request.content.read_nowait()
+        elif (request.content_length or 0) > MAX_BODY_BYTES:
             raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
-        reading = request.read()
-        data = await (
-            reading if request.content.is_eof() else asyncio.wait_for(reading, BODY_SECONDS)
-        )
+        else:
+            data = await asyncio.wait_for(request.read(), BODY_SECONDS)
         if request.headers.get("Content-Encoding", "identity").lower() != "identity":
             data = zlib.decompressobj(_GZIP_OR_DEFLATE).decompress(data, MAX_BODY_BYTES + 1)
         if len(data) > MAX_BODY_BYTES:
