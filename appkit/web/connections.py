@@ -12,6 +12,8 @@ from appkit.web.replies import json_reply
 IDLE_SECONDS = 75.0  # for the head of a request to arrive, counted from the one before
 STALL_SECONDS = 30.0  # how long a client may go without reading what it is sent
 LOOKS = 6
+UPLOAD_BYTES = 32 << 10  # in a connection's first read
+UPLOAD_GAP_SECONDS = 0.003
 _HEARTBEAT_BYTES = 1024  # more than heartbeats add between two looks
 
 
@@ -46,17 +48,21 @@ def admit_in_turn(server: web.Server) -> None:
 class _OneARound:
     def __init__(self) -> None:
         self.is_taken = False
-        self.waiting: deque[Callable[[], None]] = deque()
+        self.waiting: deque[tuple[int, Callable[[], None]]] = deque()
 
-    def take(self) -> None:
-        self.is_taken = True
-        asyncio.get_running_loop().call_soon(self._next)
+    def take(self, size: int) -> None:
+        self.is_taken, loop = True, asyncio.get_running_loop()
+        if size < UPLOAD_BYTES:
+            loop.call_soon(self._next)
+        else:  # it goes on to fill its buffers
+            loop.call_later(UPLOAD_GAP_SECONDS, self._next)
 
     def _next(self) -> None:
         self.is_taken = False
         if self.waiting:
-            self.take()
-            self.waiting.popleft()()
+            size, go_on = self.waiting.popleft()
+            self.take(size)
+            go_on()
 
 
 class _Newcomer(asyncio.Protocol):
@@ -71,9 +77,9 @@ class _Newcomer(asyncio.Protocol):
         self._transport.set_protocol(self._handler)
         if self._turns.is_taken:
             self._transport.pause_reading()
-            self._turns.waiting.append(partial(self._go_on, data))
+            self._turns.waiting.append((len(data), partial(self._go_on, data)))
         else:
-            self._turns.take()
+            self._turns.take(len(data))
             self._handler.data_received(data)
 
     def connection_lost(self, exc: Exception | None) -> None:
