@@ -170,10 +170,14 @@ async def test_an_endless_answer_is_cut(client, models):
 
 
 async def test_a_silent_model_times_out(client, models, monkeypatch):
-    monkeypatch.setattr(deadline, "IDLE_SECONDS", 0.3)
-    models.will([delta(content="Hm"), asyncio.Event()])
+    go = asyncio.Event()
+    models.will([delta(content="Hm"), go, b": still here\n\n", asyncio.Event()])
+    chat = await client.chat("Go")
+    await chat.until("response.output_text.delta")
 
-    chat = await client.ask("Go")
+    monkeypatch.setattr(deadline, "IDLE_SECONDS", 0.3)
+    go.set()
+    await chat.finish()
 
     assert (chat.text, chat.error) == ("Hm", "The model sent nothing for 0.3 s.")
 

@@ -72,7 +72,7 @@ async def test_a_write_waits_for_the_next_process_while_this_one_drains(launch, 
 async def test_an_outage_that_outlasts_a_runs_patience_does_not_end_it(
     launch, monkeypatch, impatient
 ):
-    attempt, failures = Lease._try, [Unavailable("The database is away.")]
+    attempt, failures = Lease._write_once, [Unavailable("The database is away.")]
 
     async def once(self, *given, **more):
         if failures:
@@ -80,7 +80,7 @@ async def test_an_outage_that_outlasts_a_runs_patience_does_not_end_it(
         await attempt(self, *given, **more)
 
     client = await launch("Lost", "Kept")
-    monkeypatch.setattr(Lease, "_try", once)
+    monkeypatch.setattr(Lease, "_write_once", once)
 
     chat = await client.ask("Go")
 
