@@ -422,7 +422,8 @@ async def test_memories_and_usage_are_the_user_s_own_and_the_audit_is_for_admins
     await page.get_by_role("link", name="Audit").click()
     await expect(page.locator("main .state")).to_have_text(["Done", "Approved"])
     await page.get_by_text("Approved").click()
-    await expect(page.locator(".fields").first).to_contain_text("Likes tea")
+    await expect(page.locator(".fields").first).to_contain_text("decidedBylocal")
+    await expect(page.locator("main")).not_to_contain_text("Likes tea")
 
 
 async def test_without_agents_it_says_so_and_an_own_client_finds_its_config(page, tmp_path):
