@@ -5,7 +5,6 @@ event. After a crash, therefore, only streamed text has to be taken back.
 """
 
 import asyncio
-import time
 from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -23,22 +22,12 @@ _EVENT_BYTES = 100  # what Python spends on an event beside its content
 
 
 class Journal:
-    __slots__ = (
-        "_held",
-        "_readers",
-        "closed",
-        "events",
-        "first_text_at",
-        "is_cut",
-        "shown",
-        "size",
-    )
+    __slots__ = ("_held", "_readers", "closed", "events", "is_cut", "shown", "size")
 
     def __init__(self) -> None:
         self.events: list[Event] = []
         self.shown = 0  # how many events readers may see
         self.size = 0
-        self.first_text_at: float | None = None
         self.closed = False  # this process will add no more
         self.is_cut = False  # the ledger may lack events that were shown, so readers reconnect
         self._held: deque[int] | None = None  # the positions of the events that are held back
@@ -59,11 +48,8 @@ class Journal:
             self._held = self._held or deque()
             self._held.append(len(self.events))
         self.events.append(event)
-        if isinstance(event, Text):
-            self.size += len(event.text) + _EVENT_BYTES
-            self.first_text_at = self.first_text_at or time.monotonic()
-        else:
-            self.size += len(msgspec.json.encode(event)) + _EVENT_BYTES
+        content = event.text if isinstance(event, Text) else msgspec.json.encode(event)
+        self.size += len(content) + _EVENT_BYTES
         if not self._held:
             self.shown += 1
             self._wake_readers()

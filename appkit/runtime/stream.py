@@ -72,7 +72,7 @@ class Owner:
         """Ask these runs to stop, and wait briefly for that."""
 
     def observe(self, stream: "Stream", event: Event) -> None:
-        """Called with each event, except streamed text and the ending."""
+        """Called with each event, except the ending and all streamed text after the first."""
 
     def release(self, stream: "Stream") -> None:
         """Called once, when the stream has finished."""
@@ -100,6 +100,7 @@ class Stream:
         self._work: Work | None = None  # from when the run is open until the stream finishes
         self.resting_since: float | None = None  # set while it waits for a person, with no slot
         self._handing_over = False  # the process is ending, so no new job may start
+        self._has_spoken = False
 
         # How it finished.
         self.done: asyncio.Future[Any] = asyncio.Future()
@@ -333,8 +334,11 @@ class Stream:
         if self.journal.size > journal.MAX_BYTES and self._work:
             too_much = f"The run produced over {journal.MAX_BYTES >> 20} MiB of events."
             self._work.stop(notes.Stopped(error=too_much))
-        if type(event) is not Text:
-            self._owner.observe(self, event)
+        if type(event) is Text:
+            if self._has_spoken:
+                return
+            self._has_spoken = True
+        self._owner.observe(self, event)
 
     # Waiting.
 

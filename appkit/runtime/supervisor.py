@@ -15,7 +15,7 @@ from typing import NamedTuple, Self
 
 from appkit.core.caller import Caller
 from appkit.core.definition import AgentDefinition
-from appkit.core.events import Ended, Event
+from appkit.core.events import Ended, Event, Text
 from appkit.errors import (
     ConfigError,
     Conflict,
@@ -186,7 +186,10 @@ class Supervisor(Owner):
         await self._children_end(SETTLE_SECONDS)
 
     def observe(self, stream: Stream, event: Event) -> None:
-        self.metrics.count(stream.entry.agent, event)
+        if isinstance(event, Text):
+            self.metrics.time_to_first_token.observe(time.monotonic() - stream.asked_at)
+        else:
+            self.metrics.count(stream.entry.agent, event)
 
     def release(self, stream: Stream) -> None:
         entry, journal = stream.entry, stream.journal
@@ -200,8 +203,6 @@ class Supervisor(Owner):
         if not threads:
             del self._users[entry.user_id]
         self.on_release(stream)
-        if journal.first_text_at and not stream.is_resumed:
-            self.metrics.time_to_first_token.observe(journal.first_text_at - stream.asked_at)
         if ending := journal.ending:
             if stream.is_attended and not entry.resumable:
                 self.archive.add(entry.id, entry.user_id, journal)

@@ -71,6 +71,7 @@ async def test_a_run_is_live_until_it_is_cancelled(serve, http):
 
     after = await scrape(http, client)
     assert (during["live_runs",], after["live_runs",]) == (1, 0)
+    assert during["time_to_first_token_seconds_count",] == 1
     assert after["runs_total", "agent", "cancelled", "incomplete"] == 1
 
 
