@@ -86,12 +86,10 @@ async def _append(
 
 async def _create(turn: Turn, lease: Lease, ledger: Ledger, claim: Claim) -> None:
     asked, entry, is_named = [*claim.messages], lease.entry, turn.new_thread_id is not None
-    first = asked[0]
-    if len(asked) > 1:  # a branch starts with a copy of another thread, and a client may send one
-        if turn.earlier:
-            await give_way()
-        _check_size(asked)
-        first = next((m for m in asked if m.role == "user"), first)
+    if turn.earlier:  # a branch starts with a copy of another thread
+        await give_way()
+    _check_size(asked)
+    first = next((m for m in asked if m.role == "user"), asked[0])
     title = as_title(first.content) or as_title(", ".join(file.name for file in first.files))
     if (
         is_named

@@ -92,7 +92,7 @@ def stored_chars(messages: Sequence[Message]) -> int:
 def _looked_up(messages: Sequence[Message]) -> tuple[Past, int]:
     known, chars = _cache.pasts.get(messages[0].id) or (NO_PAST, 0)
     start, more = messages[: len(known.stored)], messages[len(known.stored) :]
-    if known.stored != start or not _stands_alone(more, known):
+    if start and not (known.stored == start and _stands_alone(more, known)):
         known, chars, more = NO_PAST, 0, messages
     past, chars = known.plus(more), chars + history.stored_chars(more)
     _cache.pasts.keep(messages[0].id, (past, chars), chars + _MESSAGE_CHARS * len(messages))

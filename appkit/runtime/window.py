@@ -7,7 +7,6 @@ out, the model is still told what became of each call that may have written.
 import time
 from collections import OrderedDict
 from collections.abc import Sequence
-from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -33,8 +32,6 @@ LARGE_CHARS = 2 * AGED_CHARS
 SHORT_CHARS = 200  # results up to this length are never cut, which covers every refusal
 
 Key = tuple[str, str]  # a model and a thread: characters per token differ by language
-
-_files_of = attrgetter("files")
 
 
 class _Limit(NamedTuple):
@@ -72,11 +69,9 @@ class Windows:
 
 
 def size(messages: Sequence[Message]) -> int:
-    count = history.chars(messages) + 16 * len(messages)
-    for message in filter(_files_of, messages):
-        shown = (f for f in message.files if message.role == "user" or f.for_model)
-        count += sum(min(file.size or 0, FILE_CHARS) for file in shown)
-    return count
+    shown = [f for m in messages if m.files for f in m.files if m.role == "user" or f.for_model]
+    files = sum(min(file.size or 0, FILE_CHARS) for file in shown)
+    return history.chars(messages) + files + 16 * len(messages)
 
 
 def turns(messages: Sequence[Message]) -> list[int]:

@@ -34,18 +34,15 @@ async def chat(request: web.Request) -> web.StreamResponse:
     runs, caller = runs_of(request), get_caller(request)
     body = await read_body(request, ChatBody)
     agent, thread = await choose_agent(runs, caller, body.agent, body.thread_id)
-    if agent.restrictions:
-        await require_access(request, agent)
+    await require_access(request, agent)
     text, skill = agent.catalog.chosen(body.message, body.skill)
-    files, refs = {}, []
-    for file_id in dict.fromkeys(body.attachments):
-        files[file_id] = await attachment(request, file_id)
-        refs.append(files[file_id].ref)
+    files = {id: await attachment(request, id) for id in body.attachments}
+    refs = tuple(file.ref for file in files.values())
     run, _ = await runs.start(
         Turn(
             agent=agent.id,
             caller=caller,
-            messages=[Message("user", text, skill=skill, files=tuple(refs))],
+            messages=[Message("user", text, skill=skill, files=refs)],
             files=files,
             thread_id=body.thread_id or None,
             thread=thread,

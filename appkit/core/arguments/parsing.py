@@ -193,7 +193,7 @@ def _pattern_screen(schema: dict[str, Any]) -> Callable[[object], None]:
             if all(problems := [mismatch and mismatch(value) for mismatch in matchers]):
                 raise InvalidArguments(f"{path.lstrip('.') or '(root)'}: {problems[0]}")
 
-    return lambda value: screen(value, Shape.of(schema), "")
+    return partial(screen, shape=Shape.of(schema), path="")
 
 
 _compile_pydantic = lru_cache(maxsize=256)(pydantic_arguments.compile_type)
