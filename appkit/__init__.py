@@ -1,6 +1,6 @@
 """Host AI agents on Databricks Apps.
 
-The public names are in `exports.py`. They load when the first is used, so that `appkit --help` need
+The public names are in `public.py`. They load when the first is used, so that `appkit --help` need
 not wait for them.
 """
 
@@ -8,14 +8,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from appkit.exports import *  # noqa: F403
+    from appkit.public import *  # noqa: F403
 else:
 
     def __getattr__(name):
         if name == "__all__" or not name.startswith("_"):
-            exports = import_module("appkit.exports")
-            if hasattr(exports, name):
-                return getattr(exports, name)
+            public = import_module("appkit.public")
+            if hasattr(public, name):
+                return getattr(public, name)
         raise AttributeError(f"module 'appkit' has no attribute '{name}'")
 
     def __dir__():

@@ -14,9 +14,9 @@ from appkit.cli.common import header_option, model_option, no_agents, root_optio
 from appkit.client import Client
 from appkit.client.access import reach
 from appkit.client.connection import parse_url
-from appkit.client.text import printable
 from appkit.concurrency.blocking import in_thread
 from appkit.core.settings import env
+from appkit.core.text import printable
 from appkit.errors import AppKitError, ConfigError, did_you_mean
 from appkit.plugins.project import load_app
 from appkit.testing import serving

@@ -1,25 +1,26 @@
-"""The turns of `appkit chat`: what the user types, approves and cancels."""
+"""The turns of `appkit chat`: what the user types, attaches, approves, cancels and saves."""
 
 import asyncio
+import shlex
 import signal
 import sys
 from collections.abc import Coroutine, Sequence
 from contextlib import suppress
 from decimal import Decimal
+from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import msgspec
 from prompt_toolkit import PromptSession
 from prompt_toolkit.input.typeahead import clear_typeahead
 from prompt_toolkit.output import create_output
 
-from appkit.cli.files import save, typed_paths
 from appkit.cli.screen import Screen
 from appkit.client import ApiError, Chat, Client
 from appkit.client.chat import Payload
 from appkit.concurrency.blocking import in_thread
-from appkit.core.files import MAX_FILES, File
+from appkit.core.files import MAX_FILES, File, file_name
 from appkit.core.messages import FileRef
 from appkit.core.text import to_json
 from appkit.errors import AppKitError, ConfigError
@@ -113,11 +114,11 @@ class Conversation:
         try:
             if command == SAVE and self._given:
                 for file in self._given:
-                    self._screen.note(f"Saved {await save(file, Path(rest))}")
+                    self._screen.note(f"Saved {await _save(file, Path(rest))}")
             elif command == SAVE:
                 self._screen.note("The agent has given no files.")
             elif rest:
-                await self.attach(await in_thread(typed_paths, rest))
+                await self.attach(await in_thread(_typed_paths, rest))
             else:
                 self._screen.note(f"Write {ATTACH} and the path of a file.")
         except AppKitError as error:
@@ -244,3 +245,44 @@ async def _interruptible(work: Coroutine[Any, Any, bool]) -> bool:
     if task.cancelled():
         raise Interrupted
     return task.result()
+
+
+def _typed_paths(text: str) -> list[Path]:
+    """Read one bare path, or several that a terminal quoted when dragged in. It blocks."""
+    if (whole := Path(text)).expanduser().exists():
+        return [whole]
+    try:
+        return [*map(Path, shlex.split(text))]
+    except ValueError:
+        return [whole]
+
+
+async def _save(file: File, folder: Path) -> Path:
+    """Download a file into a folder, and never overwrite one that is there."""
+    try:
+        path, out = await in_thread(_create, folder, file.name)
+        try:
+            async for chunk in file.chunks():
+                await in_thread(out.write, chunk)
+            await in_thread(out.flush)
+        except BaseException:  # half a file could be mistaken for the whole
+            await in_thread(path.unlink)
+            raise
+        finally:
+            await in_thread(out.close)
+    except OSError as error:
+        raise ConfigError(f"Cannot save '{file.name}' in {folder}: {error.strerror}.") from None
+    return path
+
+
+def _create(folder: Path, given: str) -> tuple[Path, BinaryIO]:
+    """Open a new file. The name may come from a model, so it is never hidden, as `.env` is."""
+    (folder := folder.expanduser()).mkdir(parents=True, exist_ok=True)
+    name = Path(file_name(given).replace(":", "_").lstrip(". "))
+    for number in count(1):
+        path = folder / (name if number == 1 else f"{name.stem} ({number}){name.suffix}")
+        try:
+            return path, path.open("xb")
+        except FileExistsError:
+            continue
+    raise AssertionError

@@ -75,8 +75,7 @@ def agent() -> None:
 @click.option("--databricks-token", help="Beats the profile's (DATABRICKS_TOKEN).")
 def evaluate(reporter: str, output: Path | None, min_pass_rate: float | None, **flags: Any) -> None:
     """Run the evals in server/agents/*/evals/, or those with FILTER in their id."""
-    from appkit.evals import command, reports
-    from appkit.evals.console import Console
+    from appkit.evals import reports, runner
 
     _export({variable: flags.pop(flag) for flag, variable in VARIABLES.items()})
     render = {"json": reports.json_report, "junit": reports.junit_report}.get(reporter)
@@ -86,8 +85,8 @@ def evaluate(reporter: str, output: Path | None, min_pass_rate: float | None, **
             output.write_bytes(b"")  # and no earlier report can pass for this run's
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     with redirect_stdout(sys.stderr if render else sys.stdout):  # also what evals and tools print
-        console = Console()
-        results = run(_stoppable(command.evaluate(command.Options(**flags), console)))
+        console = reports.Console()
+        results = run(_stoppable(runner.evaluate(runner.Options(**flags), console)))
         passed = console.verdict(results, min_pass_rate)
     if render and output:
         with _writing(output):

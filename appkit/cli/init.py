@@ -1,15 +1,23 @@
-"""`appkit init` and `appkit upgrade`"""
+"""`appkit init` and `appkit upgrade`
 
+Both put this installation into the project as a wheel, because a deployment can reach neither a
+clone nor a private URL.
+"""
+
+import base64
+import hashlib
+import io
 import re
 import shlex
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.metadata import distribution
 from pathlib import Path
 
 import click
 
 from appkit.cli.common import root_option
-from appkit.cli.wheel import WHEEL_NAME, files_in, own_wheel
 from appkit.errors import ConfigError
 
 TEMPLATE = Path(__file__).parent / "template"
@@ -18,11 +26,15 @@ MAX_APP_NAME_CHARS = 30
 UV_FILES = ("pyproject.toml", "app.yaml", "databricks.yml", "Dockerfile", ".dockerignore")
 
 
+PACKAGE = Path(__file__).parent.parent
+WHEEL_NAME = re.compile(rb"appkit_agents-[\w.+]+-py3-none-any\.whl")
+
+
 @click.command()
 @click.argument("directory", type=click.Path(file_okay=False, path_type=Path))
 def init(directory: Path) -> None:
     """Write a working project in DIRECTORY. Files that are there already stay as they are."""
-    wheel_name, wheel = own_wheel()
+    wheel_name, wheel = _own_wheel()
     with _file_errors():
         for name, content in _project(directory, wheel_name).items():
             _create(directory / name, content)
@@ -37,7 +49,7 @@ def init(directory: Path) -> None:
 @root_option
 def upgrade(root: Path) -> None:
     """Make the project deploy the appkit that runs this command."""
-    wheel_name, wheel = own_wheel()
+    wheel_name, wheel = _own_wheel()
     with _file_errors():
         manifest = _manifest(root)
         before = _read(manifest)
@@ -59,7 +71,7 @@ def _project(directory: Path, wheel_name: str) -> dict[str, bytes]:
         name.replace("dot-", ".", 1): content.replace(b"@WHEEL@", wheel_name.encode()).replace(
             b"@NAME@", app_name.encode()
         )
-        for name, content in files_in(TEMPLATE).items()
+        for name, content in _files_in(TEMPLATE).items()
     }
     if not _deploys_with_pip(directory):
         return files
@@ -112,3 +124,44 @@ def _file_errors() -> Iterator[None]:
         yield
     except OSError as error:
         raise ConfigError(f"Cannot write {error.filename or 'a file'}: {error.strerror}") from None
+
+
+def _own_wheel() -> tuple[str, bytes]:
+    """Build this installation's wheel, and return its file name and its content.
+
+    Installers skip a version that they already have. So the version ends in a hash of the code, as
+    in 0.2.0+g1a2b3c4d, and the same code always gives the same bytes.
+    """
+    installed = distribution("appkit-agents")
+    code = {f"appkit/{name}": content for name, content in _files_in(PACKAGE).items()}
+    release = installed.version.partition("+")[0]
+    metadata = (installed.read_text("METADATA") or "").replace(installed.version, release, 1)
+    about = {
+        "METADATA": metadata.encode(),
+        "WHEEL": (installed.read_text("WHEEL") or "").encode(),
+        "entry_points.txt": (installed.read_text("entry_points.txt") or "").encode(),
+    }
+    version = f"{release}+g{hashlib.sha256(_record(code | about).encode()).hexdigest()[:8]}"
+    about["METADATA"] = metadata.replace(f"Version: {release}", f"Version: {version}", 1).encode()
+
+    stem = f"appkit_agents-{version}"
+    files = code | {f"{stem}.dist-info/{name}": content for name, content in about.items()}
+    record = f"{stem}.dist-info/RECORD"
+    files[record] = f"{_record(files)}{record},,\n".encode()
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        for name, content in files.items():
+            archive.writestr(zipfile.ZipInfo(name), content)  # with no date and no compression
+    return f"{stem}-py3-none-any.whl", buffer.getvalue()
+
+
+def _files_in(folder: Path) -> dict[str, bytes]:
+    paths = (p for p in sorted(folder.rglob("*")) if p.is_file() and "__pycache__" not in p.parts)
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+
+
+def _record(files: dict[str, bytes]) -> str:
+    return "".join(f"{name},sha256={_digest(data)},{len(data)}\n" for name, data in files.items())
+
+
+def _digest(content: bytes) -> str:
+    return base64.urlsafe_b64encode(hashlib.sha256(content).digest()).rstrip(b"=").decode()

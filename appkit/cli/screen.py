@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.status import Status
 
 from appkit.client.chat import Chat, Payload
-from appkit.client.text import printable, spelled
+from appkit.core.text import printable, spelled
 
 ERROR_LINES = 5
 

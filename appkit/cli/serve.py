@@ -1,6 +1,7 @@
-"""`appkit serve`"""
+"""`appkit serve`: starts the app, warms up its models, and stops it on a signal."""
 
 import asyncio
+import gc
 import os
 import signal
 import sys
@@ -13,16 +14,27 @@ import structlog
 
 from appkit.app import App, plugin_of
 from appkit.cli.common import describe, model_option, no_agents, root_option, run
-from appkit.cli.warm_up import warm_up
+from appkit.core.messages import Message
+from appkit.core.model import ModelRequest, members_of
 from appkit.core.settings import Settings
+from appkit.core.tools import Toolset
+from appkit.errors import ModelError
+from appkit.models.adapters import LocalAdapter
+from appkit.models.transport import HttpAdapter
 from appkit.plugins.project import load_app
 from appkit.plugins.server import Server
+from appkit.registry.prompt import todays_date
+from appkit.registry.registry import RegisteredAgent, Registry
+from appkit.runtime.asking.prompting import ANSWER_BY_CALL
 from appkit.runtime.supervisor import DRAIN_SECONDS
 from appkit.web.identity import ApiKey
 
 log = structlog.get_logger()
 
 EXIT_SECONDS = 14.5  # Databricks Apps kills the process 15 s after SIGTERM
+
+
+CACHED_PROMPTS = 4  # as many as llama.cpp keeps
 
 
 @click.command()
@@ -51,7 +63,7 @@ async def _serve(app: App) -> None:
         structlog.configure(cache_logger_on_first_use=True)  # the app has set it up by now
         stopping = _on_signal()
         _announce(app, server)
-        warming = asyncio.create_task(warm_up(app))
+        warming = asyncio.create_task(_warm_up(app))
         await stopping.wait()
         warming.cancel()
         log.info(f"stopping; live runs have {DRAIN_SECONDS:g} s to finish (Ctrl-C again to leave)")
@@ -93,3 +105,53 @@ def _allow_many_connections() -> None:
 
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+async def _warm_up(app: App) -> None:
+    """Do now what the first question would wait for.
+
+    That is logging in to each model's service, or starting the embedded model and having it read
+    its prompts.
+    """
+    agents = _default_first(app.agents.supervisor.registry) if app.agents_api else []
+    adapters = (one for a in agents for m in a.family() for one in members_of(m.adapter))
+    over_http = {one for one in adapters if isinstance(one, HttpAdapter)}
+    ready = [one for one in over_http if await _starts(one)]
+    gc.freeze()  # what is loaded by now stays, so later collections need not walk it
+
+    if local := [a for a in agents if a.adapter in ready and isinstance(a.adapter, LocalAdapter)]:
+        for agent in local[:CACHED_PROMPTS]:
+            await _read_prompt(agent)
+        log.info("the embedded model is ready")
+
+
+def _default_first(registry: Registry) -> list[RegisteredAgent]:
+    return sorted(registry.agents.values(), key=lambda agent: agent.id != registry.default)
+
+
+async def _starts(adapter: HttpAdapter) -> bool:
+    try:
+        await adapter.endpoint.address()
+    except ModelError as error:
+        log.warning(f"model '{adapter.name}' is not ready. {error}")
+        return False
+    return True
+
+
+async def _read_prompt(agent: RegisteredAgent) -> None:
+    """Send the agent's prompt once, so that llama.cpp has it in its cache.
+
+    A CPU takes seconds to read a prompt. The request begins as those of a run do; if the two ever
+    differ, the first run is only slower.
+    """
+    prompt, tools = agent.prompt_and_tools()
+    sections = [prompt]
+    if agent.output:
+        tools = Toolset([*tools, agent.output])
+        sections.append(ANSWER_BY_CALL)
+    if agent.tells_date:
+        sections.append(todays_date())
+    system = "\n\n".join(filter(None, sections))
+    with suppress(ModelError):  # the first question meets the same fault, and reports it
+        async for _ in agent.adapter.run(ModelRequest(system, [Message("user", "Hi")], tools, 1)):
+            pass

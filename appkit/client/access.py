@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from yarl import URL
 
-from appkit.client.client import Client
+from appkit.client import Client
 from appkit.client.connection import ApiError, Headers
 from appkit.core.settings import env
 from appkit.errors import ConfigError

@@ -1,7 +1,8 @@
-"""Any Python value as text that strict JSON can carry."""
+"""Values as text: in strict JSON, in a tool's result, or on a terminal."""
 
 import codecs
 import json
+import re
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
@@ -15,6 +16,12 @@ MAX_RESULT_CHARS = 50_000
 MAX_JSON_CHARS = 100_000_000  # beyond any request or thread; it only stops an endless iterator
 MAX_QUICK_VALUES = 1000  # which take about a millisecond
 ENDLESS = "[The tool ran, but its result contains itself or is nested too deep to be shown.]"
+
+
+# What can move the cursor or reorder a line, and what UTF-8 or XML cannot hold.
+_CONTROLS = re.compile(
+    "[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+)
 
 
 def well_formed(text: str) -> str:
@@ -191,3 +198,12 @@ def plain(value: object) -> Any:
 
 
 _encoder = msgspec.json.Encoder(enc_hook=plain)
+
+
+def printable(text: str) -> str:
+    """`text` with each control character spelled out, for a terminal or a report."""
+    return _CONTROLS.sub(lambda found: spelled(found[0]), text.replace("\r\n", "\n"))
+
+
+def spelled(character: str) -> str:
+    return character.encode("unicode_escape").decode()

@@ -1,10 +1,16 @@
-"""The rows that an eval runs over: from a Unity Catalog table, or from a file."""
+"""The rows that an eval runs over: from a Unity Catalog table, or a file of JSON or CSV."""
 
+import ast
 import asyncio
+import csv
+import json
 import re
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from difflib import get_close_matches
-from itertools import islice
+from io import StringIO
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,8 +19,7 @@ import msgspec
 from appkit.concurrency.blocking import in_thread
 from appkit.core.definition import Positive
 from appkit.core.settings import env
-from appkit.errors import ConfigError, available
-from appkit.evals.dataset_files import records, unpacked
+from appkit.errors import ConfigError, DefinitionError, Fault, available
 from appkit.workspace.client import Workspace
 from appkit.workspace.statements import execute
 
@@ -25,6 +30,14 @@ _ROW = '{"inputs": {...}, "expectations": {...}}'
 _USER_ROLES = ("user", "human")
 _OTHER_ROLES = ("assistant", "ai", "model", "system", "developer", "tool", "function")
 _RESPONSES_ITEMS = ("function_call", "function_call_output", "reasoning")  # which have no role
+
+
+MAX_FILE_BYTES = 256 << 20
+
+_BETWEEN_RECORDS = re.compile(r"[\s,]*")
+_INPUTS_COLUMN = re.compile(r"\s*inputs\s*(\.|$)", re.IGNORECASE)
+
+Records = Iterator[tuple[int, Any]]
 
 
 class Dataset(msgspec.Struct, forbid_unknown_fields=True):
@@ -85,7 +98,7 @@ async def read_dataset(dataset: Dataset, folder: Path) -> list[Row]:
         rows = await _read_table(dataset.table, dataset.limit)
     else:
         path = folder / str(dataset.file)
-        rows = await in_thread(lambda: _rows(path.name, islice(records(path), dataset.limit)))
+        rows = await in_thread(lambda: _rows(path.name, islice(_records(path), dataset.limit)))
     if not rows:
         raise ConfigError(f"The dataset {dataset.table or dataset.file} has no rows.")
     return rows
@@ -118,7 +131,7 @@ def _rows(source: str, numbered: Iterable[tuple[int, object]]) -> list[Row]:
 
 def _row(record: object) -> Row:
     fields = {k.strip().lower(): v for k, v in record.items()} if isinstance(record, dict) else {}
-    inputs, expectations = unpacked(fields.get("inputs")), unpacked(fields.get("expectations"))
+    inputs, expectations = _unpacked(fields.get("inputs")), _unpacked(fields.get("expectations"))
     if isinstance(inputs, str):
         raise ValueError(f'"inputs" is text that is not JSON: {inputs[:40]!r}')
     if not isinstance(inputs, dict):
@@ -129,3 +142,93 @@ def _row(record: object) -> Row:
     if "expectations" not in fields and (near := get_close_matches("expectations", fields, 1)):
         raise ValueError(f'"{near[0]}" is not read; name it "expectations"')
     return Row(inputs, expectations)
+
+
+def _records(path: Path) -> Records:
+    """Read a file's records, each with its line number. It blocks."""
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise ConfigError(f"{path.name} is over {MAX_FILE_BYTES >> 20} MiB. Split it.")
+        text = path.read_text("utf-8-sig")
+    except OSError as error:
+        raise ConfigError(f"Cannot read the dataset {path}: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise _fault("this is not UTF-8. Save it as UTF-8.", path, line) from None
+    return (_from_csv if path.suffix.lower() in (".csv", ".tsv") else _from_json)(text, path)
+
+
+def _unpacked(value: object) -> object:
+    """Parse an object that was saved as text: JSON from Spark, or a `repr` from pandas."""
+    if not isinstance(value, str):
+        return value
+    for read in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError):
+            return read(value)
+    return value.strip() or None
+
+
+def _from_json(text: str, path: Path) -> Records:
+    decoder = json.JSONDecoder()  # which, unlike msgspec, takes the NaN that Python writes
+    if array := re.match(r"\s*\[", text):  # read record by record, to know the line of each
+        if not text.rstrip().endswith("]"):
+            raise _fault("the array is not closed with ].", path, text.count("\n") + 1)
+        text = array[0].replace("[", " ") + text[array.end() :].rstrip()[:-1]
+    line, start, end = 1, 0, 0
+    while (gap := _BETWEEN_RECORDS.match(text, end)) and gap.end() < len(text):
+        line, start = line + text.count("\n", start, gap.end()), gap.end()
+        try:
+            record, end = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            raise _fault(f"the row that starts here is not JSON ({error}).", path, line) from None
+        yield line, record
+
+
+def _from_csv(text: str, path: Path) -> Records:
+    csv.field_size_limit(MAX_FILE_BYTES)
+    lines = StringIO(text)
+    above, delimiter, header = _header(lines, path)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    line = above + 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells[len(header) :]):
+                raise csv.Error("it has more cells than the header")
+            if any(cell.strip() for cell in cells):
+                yield line, _record(header, cells)
+            line = above + reader.line_num + 1
+    except csv.Error as error:
+        raise _fault(f'{error}. Quote a cell as "...", and a " in it as "".', path, line) from None
+
+
+def _header(lines: StringIO, path: Path) -> tuple[int, str, list[str]]:
+    """The first line with an `inputs` column: its number, its delimiter and its names."""
+    for number, line in enumerate(lines, 1):
+        delimiter = max(",;\t|", key=line.count)
+        names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        if any(map(_INPUTS_COLUMN.match, names)):
+            names = [name.strip() for name in names]
+            if any(name and names.count(name) > 1 for name in names):
+                raise _fault("two columns have the same name.", path, number)
+            return number, delimiter, names
+    raise _fault(
+        "no column is named inputs. Name the columns inputs and expectations, each holding JSON, "
+        "or one for each value, such as inputs.question and expectations.answer.",
+        path,
+    )
+
+
+def _record(header: list[str], cells: list[str]) -> dict[str, Any]:
+    """Nest a row's cells, so that the column `inputs.question` is a key of `inputs`."""
+    whole, parts = {}, defaultdict[str, dict[str, object]](dict)
+    for name, cell in zip_longest(header, cells[: len(header)], fillvalue=""):
+        group, _, key = name.partition(".")
+        if not key:
+            whole[name] = cell
+        elif cell.strip():
+            parts[group][key] = _unpacked(cell) if cell.startswith(("[", "{")) else cell
+    return {**whole, **parts}
+
+
+def _fault(problem: str, path: Path, line: int | None = None) -> DefinitionError:
+    return DefinitionError(Fault(problem, path.name, line))

@@ -1,25 +1,78 @@
-"""Runs evals against an app: one case for each eval, or for each row of its dataset."""
+"""One whole run of `appkit agent eval`: find the evals, reach the app, run them and report.
+
+Each eval is one case, or one case for each row of its dataset.
+"""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 
 from appkit.client import Client
+from appkit.concurrency.blocking import in_thread
+from appkit.core.settings import env
 from appkit.errors import AppKitError, ConfigError
 from appkit.evals.context import EvalContext, Skipped
 from appkit.evals.conversation import Conversation
 from appkit.evals.datasets import Row, read_dataset
 from appkit.evals.definition import Eval
-from appkit.evals.discovery import EvalFile
+from appkit.evals.discovery import EvalFile, find_evals, load_config, misnamed_evals
 from appkit.evals.judges import JudgeModel
+from appkit.evals.mlflow_report import start_report
+from appkit.evals.reports import Console
 from appkit.evals.results import Assertion, EvalResult, Skip
+from appkit.evals.target import connect
 from appkit.net import http
 from appkit.registry.importer import fault_of
+from appkit.workspace.client import Workspace
 
 CONCURRENCY = 4
 TURN_SECONDS = 120  # where no timeout is set, so that a stuck app cannot hang the run
+
+
+@dataclass(kw_only=True)
+class Options:
+    root: Path
+    filter: str
+    tags: Sequence[str]
+    url: str | None
+    headers: Mapping[str, str]
+    concurrency: int | None
+    timeout_ms: int | None
+    retries: int
+    strict: bool
+
+
+async def evaluate(options: Options, console: Console) -> list[EvalResult]:
+    root = options.root
+    config = await in_thread(load_config, root, root)
+    for warning in await in_thread(misnamed_evals, root):
+        console.say(warning, "yellow")
+    files = await in_thread(find_evals, root, options.filter, options.tags)
+    async with connect(root, options.url, config, options.headers, console.say) as client:
+        cases = [case for file in files for case in await _cases_of(file)]
+        report = None
+        if experiment := env("MLFLOW_EXPERIMENT_ID"):
+            report = await start_report(experiment, Workspace(), env("DATABRICKS_WAREHOUSE_ID"))
+        console.say(f"Evaluating the app at {client.url}")
+        with console.progress(len(cases)) as show:
+            results = await Runner(
+                root=root,
+                client=client,
+                judge=JudgeModel(root),
+                concurrency=options.concurrency or config.max_concurrency,
+                timeout_ms=options.timeout_ms or config.timeout_ms,
+                retries=options.retries,
+                strict=options.strict,
+                mlflow_run_id=report.run_id if report else None,
+                on_result=show,
+            ).run(cases)
+        # While an app that was started here still runs, because it may have traces left to send.
+        skipped = ["No MLflow evaluation run: pass --experiment to make one."]
+        for line in await report.finish(results) if report else skipped:
+            console.say(line, "dim")
+    return results
 
 
 @dataclass
@@ -30,7 +83,7 @@ class Case:
     row: Row
 
 
-async def cases_of(file: EvalFile) -> list[Case | EvalResult]:
+async def _cases_of(file: EvalFile) -> list[Case | EvalResult]:
     """Make an eval's cases, or one failed result if it or its rows cannot be loaded."""
     definition = file.definition
     if not isinstance(definition, Eval):

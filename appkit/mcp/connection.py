@@ -21,10 +21,9 @@ from appkit.core.tools import Effect, ToolContext
 from appkit.errors import ToolError
 from appkit.logs import log
 from appkit.mcp.endpoint import Endpoint, locate
-from appkit.mcp.failure import Failure, OutcomeUnknown
-from appkit.mcp.listing import Listing, same
+from appkit.mcp.failure import ANSWER_SECONDS, Failure, OutcomeUnknown, as_failure
 from appkit.mcp.policy import HostPolicy
-from appkit.mcp.session import ANSWER_SECONDS, Session, as_failure, in_background
+from appkit.mcp.session import Listing, Session, in_background, same_offer
 from appkit.mcp.tools import Request, ToolMaker
 from appkit.net import http
 from appkit.workspace.client import Workspace
@@ -107,7 +106,7 @@ class Connection:
                 offer = await self._list(session)
             except Failure:  # the app's session reports an outage
                 continue
-            if same(self._listing.offer, offer):
+            if same_offer(self._listing.offer, offer):
                 listing.offer = None
             else:
                 listing.update(offer)

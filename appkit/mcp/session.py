@@ -1,4 +1,4 @@
-"""One session with a server, by way of the `mcp` package, whose errors all become `Failure`."""
+"""One session with a server, by way of the `mcp` package, and the tools that it has listed."""
 
 import asyncio
 import logging
@@ -11,33 +11,34 @@ from mcp import Client, types
 from mcp.client import MCPMessage, SendNext
 from mcp.client.streamable_http import streamable_http_client
 from mcp.client.subscriptions import SubscriptionLost
-from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
+from mcp.shared.exceptions import MCPError
 from mcp.types.methods import validate_server_result
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 from msgspec import Raw
 
 from appkit.concurrency.blocking import in_thread
+from appkit.core.hosted import Offer
 from appkit.core.results.conversion import Result
-from appkit.errors import ConfigError, ToolError, WorkspaceError
+from appkit.errors import ToolError
 from appkit.logs import log
-from appkit.mcp.bulk import restored
 from appkit.mcp.endpoint import Endpoint
-from appkit.mcp.exchange import MAX_REPLY_BYTES, Exchange, current
-from appkit.mcp.failure import Failure
-from appkit.mcp.listing import Listing, within
+from appkit.mcp.failure import ANSWER_SECONDS, Failure, as_failure, failure_of
+from appkit.mcp.large_replies import MAX_REPLY_BYTES, restored
 from appkit.mcp.masking import mask, mask_error
 from appkit.mcp.policy import HostPolicy
 from appkit.mcp.results import result_of_call, result_of_read
-from appkit.mcp.transport import NOWHERE, REFUSED, NotSent, Transport
+from appkit.mcp.transport import NOWHERE, Exchange, Transport, current
 from appkit.net.http import Refusal
 from appkit.workspace.client import Workspace
+
+DEBOUNCE_SECONDS = 0.05  # so that a burst of announcements makes one listing
+
 
 # `mcp` logs whole messages. We report the failures of our own sessions ourselves.
 for _logger in ("client", "mcp.client.streamable_http", "mcp.shared.jsonrpc_dispatcher"):
     logging.getLogger(_logger).addFilter(lambda record: current.get(False) is False)
 
 MAX_TOOLS = 500
-ANSWER_SECONDS = 30  # for the handshake, and for a whole listing
 LISTEN_SECONDS = 1  # some servers answer the request for notifications only with the first of them
 LISTEN_AGAIN_SECONDS = 30
 ANNOUNCE_SECONDS = 0.05
@@ -45,6 +46,52 @@ OLD_TRANSPORT = (
     "this URL speaks MCP's old HTTP+SSE transport, which is not supported. Use the server's URL "
     "for streamable HTTP, which often ends in /mcp."
 )
+
+
+class Listing:
+    """A session's tools. One task lists them, waits in `until_stale`, and lists them again."""
+
+    def __init__(self) -> None:
+        self.offer: Offer | None = None
+        self._stale = asyncio.Event()
+        self._this_round, self._next_round = asyncio.Event(), asyncio.Event()  # set as they end
+
+    def invalidate(self) -> None:
+        self._stale.set()
+
+    async def goes_stale(self, seconds: float | None) -> bool:
+        return await _is_set_within(seconds, self._stale)
+
+    async def settled(self, seconds: float) -> bool:
+        """Waits until each change announced so far has been listed, or that has failed."""
+        return await _is_set_within(
+            seconds, self._next_round if self._stale.is_set() else self._this_round
+        )
+
+    async def until_stale(self, seconds: float | None) -> None:
+        """Ends a round, and begins the next after a change or after `seconds`."""
+        self._this_round.set()
+        if await self.goes_stale(seconds):
+            await asyncio.sleep(DEBOUNCE_SECONDS)
+            self._stale.clear()
+            self._this_round, self._next_round = self._next_round, asyncio.Event()
+
+    def update(self, offer: Offer) -> None:
+        """Replace the offer only if it differs, so that cached prompts and encodings stay valid."""
+        if not same_offer(self.offer, offer):
+            self.offer = offer
+
+
+def same_offer(old: Offer | None, new: Offer) -> bool:
+    return old is not None and (old.tools, old.instructions) == (new.tools, new.instructions)
+
+
+async def _is_set_within(seconds: float | None, event: asyncio.Event) -> bool:
+    if not event.is_set():
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await event.wait()
+    return event.is_set()
 
 
 class Session:
@@ -63,7 +110,7 @@ class Session:
 
     @asynccontextmanager
     async def open(self, policy: HostPolicy) -> AsyncIterator["Session"]:
-        """Open the session. The same task must enter and leave this block."""
+        """Open the session. The same_offer task must enter and leave this block."""
         current.set(None)
         on_break = (lambda: None) if self._is_personal else self.listing.invalidate
         # A stream of notifications would keep the user's token beyond the call that lent it.
@@ -138,11 +185,11 @@ class Session:
         try:
             self._client = await stack.enter_async_context(self._client_over(http))
         except Exception as error:
-            if _failure(error).refusal.status in (404, 405) and await _streams_unasked(http):
+            if failure_of(error).refusal.status in (404, 405) and await _streams_unasked(http):
                 raise Failure(Refusal(200, OLD_TRANSPORT)) from None
             raise
         if self._is_personal and self._announces_changes:  # or we could miss its first change
-            await within(LISTEN_SECONDS, self._transport.listening)
+            await _is_set_within(LISTEN_SECONDS, self._transport.listening)
 
     def _client_over(self, http: httpx2.AsyncClient) -> Client:
         streams = streamable_http_client(
@@ -236,37 +283,3 @@ async def _streams_unasked(http: httpx2.AsyncClient) -> bool:
         async with http.stream("GET", NOWHERE, headers={"Accept": "text/event-stream"}) as reply:
             return reply.headers.get("content-type", "").startswith("text/event-stream")
     return False
-
-
-@contextmanager
-def as_failure() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise _failure(error) from None
-
-
-def _failure(error: BaseException) -> Failure:
-    match error:
-        case BaseExceptionGroup():
-            return _failure(error.exceptions[0])
-        case Failure():
-            return error
-        case ConfigError() | WorkspaceError():
-            return Failure(Refusal(0, str(error)))
-        case SessionNotFoundError():
-            return Failure(Refusal(404, "it does not know this session"), lost=True, harmless=True)
-        case ConnectionClosedError(__cause__=NotSent() as cause):
-            return Failure(Refusal(0, str(cause)), lost=True, harmless=True)
-        case ConnectionClosedError():
-            return Failure(Refusal(0, "the connection broke"), lost=True)
-        case MCPError(data=[int(status), str(code), float() | int() | None as wait]) if (
-            error.code == REFUSED
-        ):
-            return Failure(Refusal(status, error.message, code, wait), harmless=status < 500)
-        case MCPError():
-            rejected = error.code in (types.INVALID_PARAMS, types.METHOD_NOT_FOUND)
-            return Failure(Refusal(200, error.message), harmless=rejected)
-        case TimeoutError():
-            return Failure(Refusal(0, f"no answer came in {ANSWER_SECONDS} s"), lost=True)
-    return Failure(Refusal(200, f"its reply cannot be used ({type(error).__name__})"))

@@ -16,7 +16,7 @@ from appkit.core.results.conversion import Result, for_model
 from appkit.core.text import file_text
 from appkit.core.tools import Tool, ToolContext, tool
 from appkit.errors import ConfigError, ToolError, WorkspaceError
-from appkit.plugins.groups import Group, check_aliases, tools_of
+from appkit.plugins.aliases import AliasedResource, check_aliases, tools_of
 from appkit.workspace import volumes
 from appkit.workspace.client import Workspace
 
@@ -56,7 +56,7 @@ class Files(Plugin):
             raise ConfigError(f"Files() has no volume. Set {VOLUME_PREFIX}<KEY>, or pass volumes.")
 
 
-class _Volume(Group):
+class _Volume(AliasedResource):
     def __init__(self, key: str, path: str) -> None:
         self.name = key
         try:

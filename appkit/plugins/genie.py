@@ -17,7 +17,7 @@ from appkit.core.settings import env
 from appkit.core.text import MAX_RESULT_CHARS, fitting, shorten, to_json
 from appkit.core.tools import Tool, ToolContext, tool
 from appkit.errors import ConfigError, ToolError, WorkspaceError
-from appkit.plugins.groups import Group, check_aliases, tools_of
+from appkit.plugins.aliases import AliasedResource, check_aliases, tools_of
 from appkit.plugins.results import MAX_ROWS, table_result
 from appkit.workspace import exports, statements
 
@@ -51,7 +51,7 @@ class Genie(Plugin):
             raise ConfigError(f"Genie() has no space. Set {SPACE_VARIABLE}, or pass spaces.")
 
 
-class _Space(Group):
+class _Space(AliasedResource):
     def __init__(self, alias: str, space_id: str) -> None:
         self.name = alias
         self.about = f"The Genie space is '{alias}'."

@@ -10,7 +10,7 @@ import structlog
 
 from appkit.core.definition import AgentDefinition, AnyTool
 from appkit.errors import DefinitionError, Fault
-from appkit.registry import claude_code, frontmatter, importer, markdown
+from appkit.registry import agent_md, frontmatter, importer
 from appkit.registry.frontmatter import Document
 from appkit.registry.skills.skill import Skill
 
@@ -119,8 +119,8 @@ def agent_in(root: Path, folder: Path, ambient: Mapping[str, AnyTool]) -> Found 
         raise DefinitionError(Fault("both agent.md and agent.py define it. Keep one.", shown))
     source = shown / "agent.md"
     document = _parse(frontmatter.read(root / source, source), source)
-    document, missing = claude_code.translate(document, ambient)
-    return Found(markdown.definition_of(document, ambient), folder, document, missing=missing)
+    document, missing = agent_md.from_claude_code(document, ambient)
+    return Found(agent_md.definition_of(document, ambient), folder, document, missing=missing)
 
 
 def _exported(module: ModuleType, source: PurePath) -> AgentDefinition | None:

@@ -1,19 +1,95 @@
-"""Loads one agent from its folder, for use with no app."""
+"""Loads one agent from its folder for use with no app, and pickles it as its source files."""
 
+import ast
 import os
+from collections.abc import Iterable, Iterator
 from copy import copy
 from dataclasses import dataclass, field, fields, replace
+from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from appkit.core.definition import AgentDefinition, Model, Tools, check_model
 from appkit.errors import ConfigError, available
 from appkit.registry import importer
 from appkit.registry.discovery import AGENTS, OLD_AGENTS, agent_in
-from appkit.registry.parcel import Parcel
 from appkit.registry.toolkits import by_name
 
+MAX_PARCEL_BYTES = 64 << 20
+
+_LEFT_OUT = "evals", "__pycache__"  # and whatever is hidden, such as `.env`
+
+
 _ENTRIES = "agent.md", "agent.py"
+
+
+class _Parcel(NamedTuple):
+    """An agent's files, pickled with it for a process that may not have the project."""
+
+    root: Path
+    files: tuple[tuple[str, bytes], ...]  # by their paths under the root
+
+    @classmethod
+    def of(cls, root: Path, folders: Iterable[Path]) -> "_Parcel":
+        """Pack these folders, and the modules of the package `server` that their code imports."""
+        paths = [path for f in sorted(folders) if f.is_relative_to(root) for path in _files_in(f)]
+        for path in paths:
+            if path.suffix == ".py":
+                paths += sorted({*_imported_by(path, root)} - {*paths})
+        if sum(path.stat().st_size for path in paths) > MAX_PARCEL_BYTES:
+            largest = max(paths, key=lambda path: path.stat().st_size)
+            raise ConfigError(
+                "An agent's files go into its pickle, and these are over "
+                f"{MAX_PARCEL_BYTES >> 20} MiB. Move data such as {largest} to a volume."
+            )
+        return cls(root, tuple((p.relative_to(root).as_posix(), p.read_bytes()) for p in paths))
+
+    def unpacked(self) -> Path:
+        """Return the project's root if it is here and unchanged, or else a temporary copy."""
+        try:
+            if all((self.root / name).read_bytes() == data for name, data in self.files):
+                return self.root
+        except OSError:
+            pass
+        return Path(_copy(self).name)
+
+
+@cache
+def _copy(parcel: _Parcel) -> TemporaryDirectory[str]:
+    folder = TemporaryDirectory(prefix="appkit-")
+    for name, data in parcel.files:
+        path = Path(folder.name, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(data)
+    return folder
+
+
+def _files_in(folder: Path) -> Iterator[Path]:
+    for path in sorted(folder.glob("[!.]*")):
+        if path.is_file():
+            yield path
+        elif path.name not in _LEFT_OUT:
+            yield from _files_in(path)
+
+
+def _imported_by(file: Path, root: Path) -> Iterator[Path]:
+    package = file.relative_to(root).parent.parts
+    try:
+        tree = ast.parse(file.read_bytes())
+    except SyntaxError:  # not a module: perhaps a skill's template
+        return
+    names = [package]
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            names += [tuple(alias.name.split(".")) for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            start = package[: len(package) + 1 - node.level] if node.level else ()
+            module = (*start, *(node.module.split(".") if node.module else ()))
+            names += [(*module, alias.name) for alias in node.names]
+    for parts in (name for name in names if name[:1] == ("server",)):
+        for path in (root.joinpath(*parts[:end]) for end in range(1, len(parts) + 1)):
+            yield from filter(Path.is_file, (path / "__init__.py", Path(f"{path}.py")))
 
 
 class _Origin(NamedTuple):
@@ -39,7 +115,7 @@ class LoadedAgent(AgentDefinition[Any]):
         folders = {folder, *folders_of(family).values()}
         if any(agent.skills for agent in family_of(family)):
             folders.add(root / AGENTS / "skills")
-        return _load_again, (Parcel.of(root, folders), folder.relative_to(root), options, changes)
+        return _load_again, (_Parcel.of(root, folders), folder.relative_to(root), options, changes)
 
 
 def load_agent(
@@ -116,6 +192,6 @@ def _settings(agent: AgentDefinition[Any]) -> dict[str, Any]:
 
 
 def _load_again(
-    parcel: Parcel, folder: Path, options: dict[str, Any], changes: dict[str, Any]
+    parcel: _Parcel, folder: Path, options: dict[str, Any], changes: dict[str, Any]
 ) -> AgentDefinition[Any]:
     return replace(load_agent(parcel.unpacked() / folder, **options), **changes)

@@ -9,7 +9,6 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from appkit.errors import DefinitionError, Fault
-from appkit.registry import plain_yaml
 
 MAX_FILE_BYTES = 1_000_000
 MAX_HEADER_CHARS = 64_000
@@ -20,6 +19,17 @@ MAX_NAMES_IN_WARNING = 8
 _OPENING = re.compile(r"\s*---[^\S\n]*(\n|\Z)")
 _CLOSING = re.compile(r"^---[^\S\n]*$", re.MULTILINE)
 _NAME = re.compile(r"[^\s,(]+(?:\([^)]{0,200}\))?")  # as in `Read, Bash(git add:*)`
+
+
+_WORD = r"[A-Za-z][\w.-]{0,100}"
+_ENTRY = re.compile(
+    rf"""(?P<key>{_WORD}):\ +
+    (?: "(?P<text>[^"\\]*)" | '(?P<quoted>[^']*)' | (?P<bare>[A-Za-z].*)
+      | \[(?P<names>{_WORD}(?:,\ *{_WORD})*)\] )""",
+    re.VERBOSE | re.ASCII,
+)
+_SECTION = re.compile(rf"(?P<key>{_WORD}):(?P<lines>(?:\n  [A-Za-z].*)+)", re.ASCII)
+_NOT_TEXT = ("true", "false", "null")
 
 
 @dataclass(frozen=True)
@@ -87,7 +97,7 @@ def parse(data: bytes, source: PurePath) -> Document:
     header = text[opening.end() : closing.start()].replace("\xa0", " ")
     if limit := _limit_passed(header):
         raise failure(f"the frontmatter is over the limit of {limit}", first)
-    fields: object = plain_yaml.read(header)
+    fields: object = read_plain_yaml(header)
     if fields is None:
         from appkit.registry import loose_yaml  # which most projects need not load
 
@@ -108,3 +118,30 @@ def _limit_passed(header: str) -> str | None:
     if "<<" in header and len(re.findall(r"[ \[,]\*\w", header)) > MAX_MERGED_ALIASES:
         return f"{MAX_MERGED_ALIASES} merged aliases"
     return None
+
+
+def read_plain_yaml(header: str) -> dict[str, object] | None:
+    """Read the YAML that nearly all headers are, thirty times as fast as a full parser in Python.
+
+    That is lines of `key: text` and `key: [name, name]`, which may stand indented under a `key:`.
+    Returns what a YAML parser would, or None if the header is any less plain.
+    """
+    fields: dict[str, object] = {}
+    for lines in filter(None, re.split(r"\n(?! )", header)):
+        key, value = _plain_entry(lines)
+        if value is None or key in fields or key.lower() in _NOT_TEXT:
+            return None
+        fields[key] = value
+    return fields
+
+
+def _plain_entry(lines: str) -> tuple[str, object]:
+    if section := _SECTION.fullmatch(lines):
+        return section["key"], read_plain_yaml(section["lines"].replace("\n  ", "\n"))
+    if not (lines.isprintable() and (entry := _ENTRY.fullmatch(lines.rstrip(" ")))):
+        return "", None
+    bare, names = entry["bare"] or "", (entry["names"] or "").replace(",", " ").split()
+    is_syntax = ": " in bare or " #" in bare or bare.endswith(":")
+    if is_syntax or any(word.lower() in _NOT_TEXT for word in (bare, *names)):
+        return "", None
+    return entry["key"], bare or names or entry["text"] or entry["quoted"] or ""

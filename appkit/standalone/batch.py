@@ -20,10 +20,9 @@ from appkit.core.messages import Usage
 from appkit.errors import AppKitError, ConfigError
 from appkit.logs import log
 from appkit.runtime.failures import report, text_of
-from appkit.standalone import background
-from appkit.standalone.pacing import pace
-from appkit.standalone.question import Messages, Question
-from appkit.standalone.runner import RunnerOptions, RunResult, prepared
+from appkit.standalone.run import run_blocking
+from appkit.standalone.runner import Messages, Question, RunnerOptions, RunResult, prepared
+from appkit.standalone.throttling import throttle
 
 if TYPE_CHECKING:
     from tqdm import tqdm
@@ -103,13 +102,13 @@ async def _stream(batch: "Batch") -> AsyncGenerator[RunResult[Any], None]:
 
 def _stream_sync(batch: "Batch") -> Generator[RunResult[Any], None, None]:
     try:
-        background.wait_for(batch.open())
+        run_blocking(batch.open())
         for rows in batch.rounds():
-            background.wait_for(batch.advance(rows))
+            run_blocking(batch.advance(rows))
             yield from batch.ready()
     finally:
         if not sys.is_finalizing():  # by then the loop has cancelled the rows, and is closed
-            background.wait_for(batch.close())
+            run_blocking(batch.close())
 
 
 class Batch:
@@ -184,7 +183,7 @@ class Batch:
         runner = await self._resources.enter_async_context(prepared(self._agent, self._options))
         runner.services.workers = Workers(max(self._concurrency, MAX_THREADS_PER_USER))
         runner.services.times_sub_agents = False
-        pace(runner.agent.family(), self._concurrency)
+        throttle(runner.agent.family(), self._concurrency)
         self._runner = runner
 
     async def advance(self, rows: list[Any]) -> None:

@@ -1,18 +1,24 @@
 """Runs an agent with no app and no server: in a script, a job or a notebook."""
 
-from collections.abc import AsyncGenerator, Mapping, Sequence
+import asyncio
+import atexit
+import os
+import threading
+from collections.abc import AsyncGenerator, Coroutine, Mapping, Sequence
+from functools import cache
 from typing import Any, TypeVar, Unpack
 
 from appkit.core import events
 from appkit.core.definition import AgentDefinition
 from appkit.core.files import Given
-from appkit.errors import AppKitError
+from appkit.errors import AppKitError, ConfigError
 from appkit.logs import log
-from appkit.standalone import background
-from appkit.standalone.question import Messages, Question
-from appkit.standalone.runner import RunnerOptions, RunResult, prepared
+from appkit.standalone.runner import Messages, Question, RunnerOptions, RunResult, prepared
 
 T = TypeVar("T")
+
+
+_THREAD_NAME = "appkit-runs"
 
 
 class RunOptions(RunnerOptions, total=False):
@@ -61,7 +67,7 @@ def run_agent_sync(
     agent: AgentDefinition[T], messages: Messages, **options: Unpack[RunOptions]
 ) -> RunResult[T]:
     """`run_agent` for code that cannot await. It also works where a loop is already running."""
-    return background.wait_for(run_agent(agent, messages, **options))
+    return run_blocking(run_agent(agent, messages, **options))
 
 
 def _question(messages: Messages, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -78,3 +84,38 @@ def _unless_failed(agent: AgentDefinition[T], result: RunResult[Any]) -> RunResu
     if agent.output is not None and result.status != "completed":  # its type promises a value
         raise RunFailed(f"The run ended before it had an answer ({result.reason}).", result)
     return result
+
+
+def run_blocking(work: Coroutine[Any, Any, T]) -> T:
+    """Run `work` for code that cannot await, whether or not a loop of its own is running.
+
+    It runs on a loop in another thread, with the caller's context. Ctrl-C cancels it.
+    """
+    if threading.current_thread().name == _THREAD_NAME:  # it would wait for itself
+        work.close()
+        raise ConfigError(
+            "Inside an `async def` tool, write `await run_agent(...)` or `await run_batch(...)`."
+        )
+    future = asyncio.run_coroutine_threadsafe(work, _background_loop(os.getpid()))
+    try:
+        return future.result()
+    finally:
+        future.cancel()
+
+
+@cache
+def _background_loop(process: int) -> asyncio.AbstractEventLoop:
+    """One loop for all synchronous calls, so that they share connections. A fork gets its own."""
+    runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+    loop = runner.get_loop()
+    thread = threading.Thread(target=loop.run_forever, name=_THREAD_NAME, daemon=True)
+    thread.start()
+
+    @atexit.register
+    def close() -> None:
+        if os.getpid() == process:
+            loop.call_soon_threadsafe(loop.stop)
+            thread.join()
+            runner.close()
+
+    return loop

@@ -6,21 +6,25 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any, Generic, TypedDict
+from typing import Any, Generic, NotRequired, TypedDict
 
+import msgspec
+from msgspec import structs
 from typing_extensions import TypeVar
 
 from appkit.concurrency.blocking import in_thread
 from appkit.concurrency.shared import Shared
+from appkit.core import history
 from appkit.core.caller import Caller
 from appkit.core.definition import AgentDefinition
-from appkit.core.files import File
-from appkit.core.messages import Source, Status, Usage
+from appkit.core.files import MAX_FILES, File, Given, listed, load
+from appkit.core.messages import Message, Source, Status, Usage
 from appkit.core.notes import Reason
 from appkit.core.plugin import phase_of, running
 from appkit.core.policy import ApprovalPolicy, Limits, McpPolicy
 from appkit.core.settings import Settings
-from appkit.errors import ConfigError
+from appkit.core.text import well_formed
+from appkit.errors import ConfigError, available
 from appkit.mcp.pool import McpPool
 from appkit.registry.discovery import Found, Project
 from appkit.registry.folder import family_of, folders_of, root_of
@@ -33,7 +37,7 @@ from appkit.runtime.calls import calling
 from appkit.runtime.slots import Slot
 from appkit.runtime.stream import Owner, Stream
 from appkit.runtime.turn import Services, Turn, new_entry
-from appkit.standalone.question import turn_of
+from appkit.runtime.uploads import received
 from appkit.stores.orders import Order
 from appkit.tracing.logs import configure_logs
 from appkit.tracing.standalone import traced_run
@@ -44,6 +48,17 @@ T = TypeVar("T", default=Any, covariant=True)
 
 # True in a standalone run's tools and hooks.
 is_standalone = ContextVar("is_standalone", default=False)
+
+
+Messages = str | Sequence[Mapping[str, Any] | Message]
+
+
+class Question(TypedDict):
+    """What one run is asked: the arguments of `run_agent`, or a row of a batch."""
+
+    messages: Messages
+    inputs: NotRequired[Mapping[str, Any]]
+    files: NotRequired[Sequence[Given]]
 
 
 class RunnerOptions(TypedDict, total=False):
@@ -130,7 +145,7 @@ class Runner:
         """Start a run. Leaving the block cancels it, unless it has ended."""
         outer = self._outer
         caller = outer.caller if outer else Caller("local", may_act_as_app=True)
-        turn = await turn_of(question, self.agent.id, caller)
+        turn = await _turn_of(question, self.agent.id, caller)
         async with traced_run(outer.span if outer else None) as tracer:
             services, slot = replace(self.services, tracer=tracer), Slot(asyncio.Semaphore())
             stream = Stream(new_entry(turn, False, 1), services, slot, self._owner)
@@ -191,3 +206,49 @@ _plugins: Shared[Any, None] = Shared(lambda plugin: running(plugin, None))
 @cache
 def _mcp_pool(policy: McpPolicy, production: bool) -> McpPool:
     return McpPool(policy, production, MCP_LINGER_SECONDS)
+
+
+async def _turn_of(question: Mapping[str, Any], agent: str, caller: Caller) -> Turn:
+    if unknown := question.keys() - Question.__annotations__:
+        keys = available(Question.__annotations__)
+        raise ConfigError(f"a row that is a dict has no key {unknown.pop()!r}. {keys}")
+    if not isinstance(inputs := question.get("inputs") or {}, Mapping):
+        raise ConfigError(f"inputs must be a dict, not {type(inputs).__name__}")
+    files = await _files(given, caller) if (given := question.get("files")) is not None else {}
+    messages = _conversation(question.get("messages", ""), files)
+    return Turn(
+        agent=agent, caller=caller, messages=messages, keep=False, inputs=dict(inputs), files=files
+    )
+
+
+def _conversation(messages: object, files: Mapping[str, File]) -> list[Message]:
+    """Convert the messages, and attach the files to the user's last one."""
+    if isinstance(messages, str):  # numpy has a subclass of `str`
+        said = [Message("user", well_formed(str(messages)))]
+    else:
+        said = [structs.replace(m, content=well_formed(m.content)) for m in _converted(messages)]
+    own = [index for index, message in enumerate(said) if message.role == "user"]
+    if own and files:
+        said[own[-1]] = structs.replace(
+            said[own[-1]], files=tuple(file.ref for file in files.values())
+        )
+    elif not any(said[index].content.strip() for index in own):
+        raise ConfigError("messages must hold something that the user said")
+    return said
+
+
+def _converted(messages: object) -> Sequence[Message]:
+    try:
+        return history.spoken(msgspec.convert(messages, list[Message]))
+    except msgspec.ValidationError as error:
+        raise ConfigError(
+            f"messages must be text, or a list of role and content: {error}"
+        ) from None
+
+
+async def _files(given: Sequence[Given], caller: Caller) -> dict[str, File]:
+    if len(listed(given)) > MAX_FILES:
+        raise ConfigError(f"files must be a list of at most {MAX_FILES}")
+    loaded = [await load(each) for each in given]
+    files = [await received(caller.user_id, f.name, await f.read(), f.media_type) for f in loaded]
+    return {file.id: file for file in files}

@@ -1,15 +1,19 @@
-"""What a trace shows of a value: JSON, in OpenAI's chat form, with no secret, and within a size."""
+"""What a trace shows of a recorded turn: its spans, with the attributes that MLflow reads.
+
+Each value is JSON, in OpenAI's chat form, with no secret and within a size.
+"""
 
 import os
 import re
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
-from appkit.core.messages import Message, ToolCall
+from appkit.core.messages import Message, ToolCall, Usage
 from appkit.core.model import RequestedCall
 from appkit.core.text import to_json, well_formed
-from appkit.tracing.recording import Prompt
+from appkit.tracing.recording import Prompt, RecordedSpan, RecordedTurn
 
 MAX_TEXT_CHARS = 20_000
 MAX_VALUE_CHARS = 250_000
@@ -25,6 +29,66 @@ _SECRET_SHAPE = re.compile(
     r"|(?P<keep>://[^\s:/@]{1,200}:)[^\s/@]{1,200}(?=@)"
 )
 _INLINE_FILE = re.compile(r"(?<=;base64,)[A-Za-z0-9+/]{64,}=*")
+
+
+@dataclass(eq=False)
+class ShownSpan:
+    name: str
+    parent: "ShownSpan | None"
+    started_ns: int
+    ended_ns: int
+    error: str
+    usage: Usage
+    attributes: dict[str, Any]  # in JSON's own types
+
+
+def shown_spans(turn: RecordedTurn, content: "Content") -> list[ShownSpan]:
+    """Flatten a turn's spans, each parent before its children."""
+    shown: list[ShownSpan] = []
+
+    def add(span: RecordedSpan, parent: ShownSpan | None) -> None:
+        # A sub-agent that is abandoned at shutdown can outlive its turn.
+        error = span.error if span.ended_ns else "interrupted"
+        own = ShownSpan(
+            content.text(span.name),
+            parent,
+            span.started_ns,
+            span.ended_ns or turn.ended_ns or span.started_ns,
+            content.text(error or ""),
+            span.usage or Usage(),
+            _attributes(span, content),
+        )
+        shown.append(own)
+        for child in span.children:
+            add(child, own)
+
+    add(turn, None)
+    return shown
+
+
+def _attributes(span: RecordedSpan, content: "Content") -> dict[str, Any]:
+    values: dict[str, Any] = {"mlflow.spanType": span.kind}
+    outputs = span.outputs
+    if isinstance(span.inputs, Prompt):
+        reply = outputs if isinstance(outputs, dict) else {"content": outputs}
+        outputs = {"choices": [{"message": {"role": "assistant", **reply}}]}
+        values["mlflow.message.format"] = "openai"
+        values["mlflow.llm.model"] = content.text(span.name)
+        values["appkit.tools"] = list(span.inputs.tools)
+    if span.usage:  # on model calls alone, so that no sum counts a token twice
+        values["mlflow.chat.tokenUsage"] = tokens(span.usage)
+    values["mlflow.spanInputs"] = content.value(span.inputs)
+    values["mlflow.spanOutputs"] = content.value(outputs)
+    return values
+
+
+def tokens(usage: Usage) -> dict[str, int]:
+    return {
+        "input_tokens": usage.input_tokens,
+        "output_tokens": usage.output_tokens,
+        "total_tokens": usage.total_tokens,
+        **({"cache_read_input_tokens": usage.cached_tokens} if usage.cached_tokens else {}),
+    }
 
 
 def environment_secrets() -> list[str]:

@@ -14,9 +14,8 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
 from appkit.core.messages import Usage, timestamp
 from appkit.core.text import to_json
-from appkit.tracing.content import Content
+from appkit.tracing.content import Content, ShownSpan, shown_spans, tokens
 from appkit.tracing.recording import RecordedTurn
-from appkit.tracing.spans import ShownSpan, shown_spans, tokens
 from appkit.tracing.tracking import Destination, catalog_location
 
 PREVIEW_CHARS = 1000

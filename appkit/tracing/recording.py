@@ -62,7 +62,7 @@ class RecordedTurn(RecordedSpan):
         self.trace_id = self.deliver(self)
 
 
-class Recorder(Tracer):
+class RecordingTracer(Tracer):
     """A tracer that records each turn, and hands it to `deliver` when it ends."""
 
     def start(

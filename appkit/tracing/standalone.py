@@ -24,9 +24,8 @@ from appkit.core.messages import Message
 from appkit.core.settings import env
 from appkit.core.spans import Span, Tracer
 from appkit.logs import log
-from appkit.tracing.content import Content, environment_secrets
-from appkit.tracing.recording import RecordedTurn, Recorder
-from appkit.tracing.spans import ShownSpan, shown_spans
+from appkit.tracing.content import Content, ShownSpan, environment_secrets, shown_spans
+from appkit.tracing.recording import RecordedTurn, RecordingTracer
 from appkit.tracing.tracer import NEEDS_EXTRA, MlflowTracer, describe
 from appkit.tracing.tracking import TrackingServer
 from appkit.workspace.client import Workspace
@@ -80,7 +79,7 @@ class _Within(Tracer):
         return self._span.child("AGENT", agent, {"messages": messages})
 
 
-class _Held(Recorder):
+class _Held(RecordingTracer):
     def __init__(self, trace_id: Callable[[RecordedTurn], str | None]) -> None:
         self.turns: list[RecordedTurn] = []
         self._trace_id = trace_id

@@ -14,7 +14,7 @@ from appkit.core.spans import Tracer
 from appkit.errors import ConfigError
 from appkit.logs import log
 from appkit.tracing.content import Content, environment_secrets
-from appkit.tracing.recording import RecordedTurn, Recorder
+from appkit.tracing.recording import RecordedTurn, RecordingTracer
 from appkit.tracing.tracking import Destination, TrackingServer
 from appkit.workspace.client import Workspace
 
@@ -50,7 +50,7 @@ async def open_tracer() -> AsyncIterator[Tracer]:
             exporting.cancel()
 
 
-class MlflowTracer(Recorder):
+class MlflowTracer(RecordingTracer):
     def __init__(self, server: TrackingServer, experiment_id: str) -> None:
         self._server = server
         self._experiment_id = experiment_id

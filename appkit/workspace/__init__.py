@@ -1,1 +1,1 @@
-"""Databricks credentials and REST calls, and the HTTP session that all outbound calls share."""
+"""Databricks credentials and REST calls."""

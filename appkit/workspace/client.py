@@ -11,8 +11,7 @@ import msgspec
 from appkit.core.caller import Caller
 from appkit.errors import WorkspaceError
 from appkit.net import http
-from appkit.workspace.credentials import Credentials
-from appkit.workspace.login import Login
+from appkit.workspace.credentials import Credentials, Login
 
 if TYPE_CHECKING:
     from databricks.sdk import WorkspaceClient

@@ -8,7 +8,7 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 from ruamel.yaml import YAML
 
-from appkit.registry import plain_yaml
+from appkit.registry.frontmatter import read_plain_yaml
 
 PIECES = [*"aN1 \t\n:#,[]{}'\"\\&*!|>%@`-?~.é\x85\u2028\ufeff🙂", ": ", " #", "  ", "---"]
 PIECES += ["true", "Null", "yes", "off", "NaN", "inf", "e3", "2024-01-01", "word", "two words"]
@@ -25,7 +25,7 @@ SECTIONS = st.builds(
 @settings(max_examples=1000, deadline=None, database=None)
 @given(st.lists(LINES | SECTIONS, min_size=1, max_size=2).map("\n".join))
 def test_a_plain_header_reads_as_yaml_does(header):
-    if (fields := plain_yaml.read(header)) is not None:
+    if (fields := read_plain_yaml(header)) is not None:
         assert fields == YAML(typ="safe", pure=True).load(header)
 
 
@@ -34,7 +34,7 @@ def test_a_usual_header_is_plain():
         "name: pdf\ndescription: Fill forms, e.g. C# ones.\n\nlicense: 'MIT'\ntools: [a, b.c]\n"
     )
 
-    assert plain_yaml.read(header) == {
+    assert read_plain_yaml(header) == {
         "name": "pdf",
         "description": "Fill forms, e.g. C# ones.",
         "license": "MIT",

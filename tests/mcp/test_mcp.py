@@ -13,7 +13,7 @@ from aiohttp import web
 
 from appkit import Approval, ConfigError, create_agent, mcp_server, run_agent
 from appkit.core.hosted import Outage
-from appkit.mcp import bulk, exchange, session
+from appkit.mcp import large_replies, session, transport
 from appkit.mcp.masking import mask
 from appkit.mcp.session import Session
 from appkit.testing import ScriptedModel, call
@@ -279,7 +279,11 @@ async def test_structured_content_keeps_every_digit(legacy, serve, streamed):
             'Rows:\n[The start of 400007 bytes of JSON:]\n{"n": [{}, {},',
             "chars exceeds 50000 limit]",
         ),
-        ({"content": [{"type": "text", "text": "a"}] * 10**4}, "a\na\n", f"a\n{bulk.LEFT_OUT}"),
+        (
+            {"content": [{"type": "text", "text": "a"}] * 10**4},
+            "a\na\n",
+            f"a\n{large_replies.LEFT_OUT}",
+        ),
     ],
     ids=["data", "blocks"],
 )
@@ -288,8 +292,10 @@ async def test_of_a_bulky_result_only_the_start_is_parsed(
 ):
     def reply(message):
         whole = json.dumps({"jsonrpc": "2.0", "id": message["id"], "result": result})
-        parsed = json.loads(bulk.lightened(whole.encode(), []))["result"]
-        assert parsed.keys() == {"content"} and len(parsed["content"]) <= bulk.MAX_BLOCKS + 1
+        parsed = json.loads(large_replies.lightened(whole.encode(), []))["result"]
+        assert (
+            parsed.keys() == {"content"} and len(parsed["content"]) <= large_replies.MAX_BLOCKS + 1
+        )
         return as_events(NOTICE, whole) if streamed else web.json_response(text=whole)
 
     legacy.offer("t").faults["tools/call"].append(reply)
@@ -302,7 +308,7 @@ async def test_of_a_bulky_result_only_the_start_is_parsed(
 
 def parsed_values(message):
     """About how many values `mcp` has to build of it."""
-    lighter = json.loads(bulk.lightened(json.dumps(message).encode(), []))
+    lighter = json.loads(large_replies.lightened(json.dumps(message).encode(), []))
     return re.sub(r'"(?:[^"\\]|\\.)*+"', "", json.dumps(lighter)).count(",")
 
 
@@ -344,7 +350,7 @@ async def test_of_a_bulky_error_only_the_start_of_its_text_is_parsed(legacy, ser
 
 @pytest.mark.parametrize("newline", [b"\n", b"\r\n", b"\r"])
 def test_small_events_pass_unchanged_however_they_are_split(newline):
-    stream, lines = newline.join([b"id: 1", b"data: {}", b"", b""]), bulk.EventLines()
+    stream, lines = newline.join([b"id: 1", b"data: {}", b"", b""]), large_replies.EventLines()
 
     assert b"".join(lines.feed(bytes([byte]), []) for byte in stream) == stream
 
@@ -359,7 +365,7 @@ async def test_a_reply_of_endless_small_events_is_cut_off(legacy, serve):
 
 
 async def test_a_call_that_is_given_up_is_hung_up_on(legacy, serve, monkeypatch):
-    monkeypatch.setattr(exchange, "GRACE_SECONDS", 0.01)
+    monkeypatch.setattr(transport, "GRACE_SECONDS", 0.01)
     client = await serve(agent_of(mcp_server("s", legacy.offer("t").url)))
     for method in ("tools/call", "notifications/cancelled"):
         legacy.faults[method].append(HANG)
@@ -373,7 +379,7 @@ async def test_a_call_that_is_given_up_is_hung_up_on(legacy, serve, monkeypatch)
 
 
 async def test_a_reply_over_the_limit_is_an_error_and_the_next_works(server, serve):
-    server.offer("big", lambda who: "x" * (exchange.MAX_REPLY_BYTES + 1), READ_ONLY).offer("t")
+    server.offer("big", lambda who: "x" * (large_replies.MAX_REPLY_BYTES + 1), READ_ONLY).offer("t")
     client = await serve(agent_of(mcp_server("s", server.url)))
 
     [used] = (await client.ask("mcp.s.big")).tool_calls
@@ -951,7 +957,7 @@ async def test_a_users_token_is_not_kept_after_their_call(managed, workspace, se
         clients = (found for found in gc.get_objects() if type(found) is Workspace)
         return any(client.caller and client.caller.user_id == "carol" for client in clients)
 
-    monkeypatch.setattr(exchange, "GRACE_SECONDS", 0.01)
+    monkeypatch.setattr(transport, "GRACE_SECONDS", 0.01)
     client = await serve(agent_of(mcp_server("s", MANAGED)))
 
     assert (await client.as_user("carol", token_of("carol")).ask("mcp.s.whoami")).text == "carol"

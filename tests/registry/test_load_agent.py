@@ -10,7 +10,6 @@ from dataclasses import replace
 import pytest
 
 from appkit import ConfigError, load_agent, run_agent_sync, tool
-from appkit.registry import parcel
 from appkit.testing import ScriptedModel, call
 from tests.support.projects import write
 
@@ -132,7 +131,7 @@ def test_where_the_project_is_its_pickle_uses_it(agents):
 
 
 def test_a_folder_with_too_much_data_is_not_pickled(agents, monkeypatch):
-    monkeypatch.setattr(parcel, "MAX_BYTES", 10_000)
+    monkeypatch.setattr("appkit.registry.folder.MAX_PARCEL_BYTES", 10_000)
     write(agents, {"writer/data.csv": "x" * 10_000})
 
     with pytest.raises(ConfigError, match=r"Move data such as .*data\.csv to a volume"):

@@ -37,7 +37,7 @@ from appkit import (
     stream_batch_sync,
     tool,
 )
-from appkit.standalone import batch, pacing
+from appkit.standalone import batch, throttling
 from appkit.testing import ScriptedModel, call
 from tests.standin.mcp import READ_ONLY, Mcp
 from tests.standin.models import CLAUDE, calls, says, text_of
@@ -81,7 +81,7 @@ def rate_limited(seconds=0):
 
 @pytest.fixture
 def brisk(monkeypatch):
-    monkeypatch.setattr(pacing, "FIRST_WAIT_SECONDS", 0.001)
+    monkeypatch.setattr(throttling, "FIRST_WAIT_SECONDS", 0.001)
 
 
 async def test_results_keep_their_order_and_a_slow_row_holds_up_no_others():
@@ -386,7 +386,7 @@ async def test_retry_after_holds_back_the_other_rows_too(workspace, models, bris
 async def test_a_quota_that_has_run_out_fails_rows_in_the_end(
     workspace, models, monkeypatch, brisk
 ):
-    monkeypatch.setattr(pacing, "PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(throttling, "PATIENCE_SECONDS", 0.1)
     models.otherwise = lambda body: rate_limited()
 
     results = await run_batch(agent(CLAUDE), ["a"] * 40, concurrency=4)

@@ -7,7 +7,7 @@ ALLOWED = [  # what is called, from where
     (["os.path.abspath", "os.stat"], "appkit/app.py", "__init__"),  # once, for the project's root
     (["os.getcwd"], "pathlib.py", "cwd"),  # touches no disk
     (["os.getcwd"], "pathlib/__init__.py", "cwd"),  # the same, on Python 3.14
-    (["threading.Lock.acquire"], "standalone/background.py", "wait_for"),  # that is its job
+    (["threading.Lock.acquire"], "standalone/run.py", "run_blocking"),  # that is its job
     # For each new connection, the driver looks for ~/.pgpass and ~/.postgresql.
     (["os.path.abspath", "os.stat"], "asyncpg/connect_utils.py", "_parse_connect_arguments"),
     (["io.TextIOWrapper.write", "io.BufferedWriter.write"], "logging/__init__.py", "emit"),

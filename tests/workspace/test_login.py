@@ -3,6 +3,7 @@
 import asyncio
 import os
 import sys
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -10,9 +11,7 @@ from aiohttp import web
 from databricks.sdk.config import Config
 
 from appkit import WorkspaceError
-from appkit.workspace import login
-from appkit.workspace.credentials import Credentials
-from appkit.workspace.login import LEFT_TO_THE_SDK, DirectLogin
+from appkit.workspace.credentials import LEFT_TO_THE_SDK, Credentials, DirectLogin
 from tests.standin.workspace import APP_TOKEN, CLIENT_ID, CLIENT_SECRET
 
 METADATA, TOKEN_PATH = "/.well-known/databricks-config", "/oidc/v1/token"
@@ -43,8 +42,8 @@ def environment(workspace, monkeypatch):
 
 @pytest.fixture
 def clock(monkeypatch):
-    clock = SimpleNamespace(now=1000.0, time=lambda: clock.now)
-    monkeypatch.setattr(login, "time", clock)
+    clock = SimpleNamespace(now=1000.0, time=lambda: clock.now, monotonic=time.monotonic)
+    monkeypatch.setattr("appkit.workspace.credentials.time", clock)
     return clock
 
 

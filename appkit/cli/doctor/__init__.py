@@ -1,19 +1,30 @@
-"""`appkit doctor`"""
+"""`appkit doctor`: loads the project, runs its checks side by side, and prints them in order."""
 
+import asyncio
 import platform
 import sys
 from collections import Counter
-from contextlib import redirect_stdout
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, redirect_stdout
 from importlib.metadata import version
 from pathlib import Path
 from typing import TextIO
 
 import click
 import msgspec
+from msgspec.structs import replace
 
+from appkit.app import App, plugin_of
+from appkit.cli.check import loaded, project_app
 from appkit.cli.common import model_option, root_option, run
-from appkit.cli.doctor.checks import Finding
-from appkit.cli.doctor.examination import examine
+from appkit.cli.doctor import services
+from appkit.cli.doctor.checks import Check, Finding, Verdict
+from appkit.cli.doctor.models import model_checks
+from appkit.cli.doctor.scopes import scopes_check
+from appkit.concurrency.blocking import in_thread
+from appkit.core.settings import env
+from appkit.plugins.agents import Agents
+from appkit.registry.registry import RegisteredAgent
 from appkit.tracing.logs import configure_logs
 
 _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red", "skipped": None}
@@ -55,7 +66,7 @@ async def _findings(
     root: Path, model: str | None, seconds: float, lines: TextIO | None
 ) -> list[Finding]:
     findings = []
-    async for finding in examine(root, model, seconds):
+    async for finding in _examine(root, model, seconds):
         findings.append(finding)
         if lines:
             click.echo(_line(finding), lines)
@@ -67,3 +78,51 @@ def _line(finding: Finding) -> str:
     text = ": ".join(filter(None, [finding.subject, finding.detail]))
     fix = f"  {click.style('Fix:', bold=True)} {finding.fix}" if finding.fix else ""
     return f"{status}{finding.check:<10}{text}{fix}"
+
+
+async def _examine(root: Path, model: str | None, seconds: float) -> AsyncIterator[Finding]:
+    app: App | None = None
+    agents: list[RegisteredAgent] = []
+
+    async def load() -> Verdict:
+        nonlocal app
+        app = await in_thread(project_app, root, model)
+        registry = await stack.enter_async_context(loaded(app))
+        agents.extend(dict.fromkeys(m for a in registry.agents.values() for m in a.family()))
+        return Verdict("ok", ", ".join(registry.agents))
+
+    async with AsyncExitStack() as stack:
+        fix = "Mend that, and run this again to try the agents' models and tools."
+        yield await Check("project", "", load, fix).run(seconds)
+        async for finding in _run(_checks(app, agents), seconds):
+            yield finding
+
+
+def _checks(app: App | None, agents: list[RegisteredAgent]) -> list[Check]:
+    """List all the checks that can be made, even if the project loaded only in part."""
+    checks = [*model_checks(agents)]
+    if app:
+        options = plugin_of(app, Agents)
+        checks += [
+            services.store_check(options, app.settings),
+            *services.toolkit_checks(app, options),
+        ]
+    checks += [*services.mcp_checks(agents), *services.mlflow_checks()]
+    if app and agents:
+        checks.append(scopes_check(app, agents))
+    names_a_workspace = env("DATABRICKS_HOST") or env("DATABRICKS_CONFIG_PROFILE")
+    if names_a_workspace or any(check.needs_login for check in checks):
+        checks.insert(0, services.LOGIN)
+    return checks
+
+
+async def _run(checks: list[Check], seconds: float) -> AsyncIterator[Finding]:
+    running = [asyncio.create_task(check.run(seconds)) for check in checks]
+    login_failed = False
+    for check, task in zip(checks, running, strict=True):
+        finding = await task
+        if finding.status == "failed" and check is services.LOGIN:
+            login_failed = True
+        elif finding.status == "failed" and check.needs_login and login_failed:
+            finding = replace(finding, status="skipped", detail="it needs the login", fix="")
+        yield finding

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from appkit.client.text import printable
+from appkit.core.text import printable
 from appkit.errors import AppKitError
 from appkit.tracing.content import Content, environment_secrets
 

@@ -1,27 +1,45 @@
-"""The workspace and the other services, each tried with a call that only reads."""
+"""Tries the workspace, the thread store and the other services, with calls that only read."""
 
-from collections.abc import Iterator, Sequence
+import os
+import sqlite3
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, closing
 from functools import partial
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, cast
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
 
 from appkit.app import App
 from appkit.cli.doctor.checks import Check, Verdict
-from appkit.cli.doctor.store import connected
-from appkit.core.settings import env
+from appkit.concurrency.blocking import in_thread
+from appkit.core.settings import Settings, env
+from appkit.errors import ConfigError
 from appkit.plugins.analytics import WAREHOUSE_VARIABLE, Analytics
 from appkit.plugins.files import SKILLS_VARIABLE, Files, volumes_in_environment
 from appkit.plugins.genie import SPACE_VARIABLE, Genie
 from appkit.plugins.lakebase import LAKEBASE_VARIABLES, Lakebase
 from appkit.registry.options import AgentOptions
 from appkit.registry.registry import RegisteredAgent
+from appkit.stores.choose import default_store
+from appkit.stores.postgres import schema_for
+from appkit.stores.schema import check_version
+from appkit.stores.sqlite import SqliteThreadStore
 from appkit.tracing.tracking import TrackingServer
 from appkit.workspace import statements, volumes
 from appkit.workspace.client import Workspace
-from appkit.workspace.postgres import PostgresAddress
+from appkit.workspace.postgres import PostgresAddress, load_driver
 
 if TYPE_CHECKING:
+    import asyncpg
+
     from appkit.mcp.connection import Connection
+
+
+STORE_FIX = "Check APPKIT_DATABASE_URL or, for Lakebase, the PG* variables and LAKEBASE_ENDPOINT."
+HAS_RIGHTS = """SELECT COALESCE(
+    (SELECT has_schema_privilege(oid, 'USAGE') AND has_schema_privilege(oid, 'CREATE')
+        FROM pg_namespace WHERE nspname = $1),
+    has_database_privilege(current_database(), 'CREATE'))"""
 
 
 async def _login() -> Verdict:
@@ -84,8 +102,8 @@ async def _genie(space: str) -> Verdict:
 async def _lakebase() -> Verdict:
     if (address := PostgresAddress.lakebase()) is None:
         return Verdict("skipped", "no database is attached")
-    async with connected(address) as pool:
-        return Verdict("ok", f"connected as {await pool.fetchval('SELECT current_user')}")
+    async with _connected(address) as pool:
+        return Verdict("ok", f"_connected as {await pool.fetchval('SELECT current_user')}")
 
 
 def mcp_connections(agents: Sequence[RegisteredAgent]) -> "list[Connection]":
@@ -129,3 +147,62 @@ async def _mlflow(experiment: str) -> Verdict:
         detail = "spans go to cloud storage, which an app's network policy may block"
         return Verdict("warning", detail, "Use an experiment that keeps traces in Unity Catalog.")
     return Verdict("ok", f"traces go to '{found['name']}'")
+
+
+def store_check(options: AgentOptions, settings: Settings) -> Check:
+    """Look at the store from outside, because opening it would create or migrate its tables."""
+    by_default = options.thread_store is None and not settings.database_url
+    on_lakebase = by_default and bool(env("LAKEBASE_ENDPOINT"))
+    return Check("store", "", partial(_store, options, settings), STORE_FIX, on_lakebase)
+
+
+async def _store(options: AgentOptions, settings: Settings) -> Verdict:
+    store = default_store(settings) if options.thread_store is None else options.thread_store
+    if isinstance(store, SqliteThreadStore):
+        place, version = f"SQLite at {store.path}", await in_thread(_sqlite_version, store.path)
+    elif options.thread_store is None:
+        url = settings.database_url
+        schema = schema_for(url)
+        address = PostgresAddress(url) if url else PostgresAddress.lakebase()
+        assert address  # or the store would be SQLite
+        place, version = f"PostgreSQL, schema {schema}", await _postgres_version(address, schema)
+    else:
+        return Verdict("skipped", f"opening your {type(store).__name__} could change it")
+    check_version(version or 0)
+    state = f"at version {version}" if version else "to be set up at the first start"
+    return Verdict("ok", f"{place}, {state}")
+
+
+def _sqlite_version(path: Path) -> int | None:
+    nearest = next(place for place in (path, *path.absolute().parents) if place.exists())
+    if not os.access(nearest, os.W_OK) or (nearest != path and not nearest.is_dir()):
+        raise ConfigError(f"{path} cannot be written.")
+    if nearest != path:
+        return None
+    # Even a reader makes a log file beside the database, unless it is told that nobody writes.
+    mode = "mode=ro" if Path(f"{path}-wal").exists() else "immutable=1"
+    with closing(sqlite3.connect(f"{path.absolute().as_uri()}?{mode}", uri=True)) as database:
+        if not database.execute("PRAGMA table_info(schema_version)").fetchall():
+            return None
+        [version] = database.execute("SELECT max(version) FROM schema_version").fetchone()
+    return int(version or 0)
+
+
+async def _postgres_version(address: PostgresAddress, schema: str) -> int | None:
+    async with _connected(address) as pool:
+        if not await pool.fetchval(HAS_RIGHTS, schema):
+            raise ConfigError(f"The role must own the schema {schema}, or be allowed to create it.")
+        table = f"{schema}.schema_version"
+        if not await pool.fetchval("SELECT to_regclass($1)", table):
+            return None
+        return int(await pool.fetchval(f"SELECT max(version) FROM {table}") or 0)
+
+
+@asynccontextmanager
+async def _connected(address: PostgresAddress) -> AsyncIterator["asyncpg.Pool[Any]"]:
+    await load_driver()
+    try:
+        async with await address.open_pool(1) as pool:
+            yield pool
+    except ValueError:  # the driver quotes what it cannot read, which may be the password
+        raise ConfigError("The address is not like postgresql://USER@HOST:PORT/NAME.") from None

@@ -3,28 +3,31 @@
 It uses neither pyplot nor `rcParams`, which belong to the whole process, so a tool of the user's
 that draws at the same time is not affected.
 """
-
 # mypy: allow-untyped-calls
 
+import math
 import textwrap
 from collections.abc import Sequence
-from math import isnan
+from contextlib import suppress
+from datetime import datetime
+from functools import cache
 from pathlib import Path
 from typing import Any
 from unicodedata import east_asian_width
 
 import numpy
 from matplotlib.axes import Axes
-from matplotlib.dates import date2num
+from matplotlib.axis import Axis, XAxis
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter, date2num
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties, fontManager, get_font
+from matplotlib.ft2font import FT2Font
 from matplotlib.patches import Patch
 from matplotlib.text import Text
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import Formatter, MaxNLocator
 
 from appkit.core.results.pictures import drawing, png_of
-from appkit.plugins.charts.axes import number_axis, time_axis, time_names, value_text
 from appkit.plugins.charts.data import Chart
-from appkit.plugins.charts.fonts import can_be_bold, families_for
 
 WIDTH, HEIGHT = 9, 5  # inches
 INK, FAINT, GRID = "#1f2937", "#5b6472", "#e5e7eb"
@@ -39,13 +42,20 @@ MAX_MARKERS = 40
 MAX_BAR_WIDTHS = 500  # along the axis, at which a bar is about two pixels wide
 
 
+_UNITS = (1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "K")
+_STEPS = [1, 2, 5, 10]
+
+
+DEFAULT_FONT = "DejaVu Sans"  # matplotlib's own, with Latin, Greek, Cyrillic, Arabic and Hebrew
+
+
 def draw(chart: Chart, fonts: Sequence[Path]) -> tuple[bytes, bool]:
     """The picture, and whether the fonts had all of its characters."""
     texts = [chart.title, chart.x_label, chart.y_label, *chart.notes]
     for series in chart.series:
         texts += [series.name, *(series.x if chart.scale == "category" else ())]
     with drawing:
-        families, missing = families_for("".join(_line(t, 200) for t in {*texts}), fonts)
+        families, missing = _families_for("".join(_line(t, 200) for t in {*texts}), fonts)
         figure = _Drawing(chart, missing).figure
         for text in figure.findobj(Text):  # a price such as $5 is no formula
             is_bold = text.get_fontweight() == "bold"
@@ -64,7 +74,7 @@ class _Drawing:
         if chart.scale == "category":
             self._names = [self._text(place, 48) for place in places]
         elif is_bar and chart.scale == "time" and len(places) <= MAX_NAMED_TIMES:
-            self._names = time_names(places)
+            self._names = _time_names(places)
         self._positions = {place: i for i, place in enumerate(places)} if self._names else {}
         words = (word for name in self._names for word in name.split())
         self._room = max(ROW_CHARS // max(len(self._names), 1) - 1, 1)  # for each name
@@ -97,7 +107,9 @@ class _Drawing:
             for each, value in zip(bars, numpy.nan_to_num(series.y), strict=True):
                 each.set(color=COLOURS[i], linewidth=outline if value else 0, in_layout=False)
             if has_labels:
-                labels = [value_text(y) if count == 1 or not isnan(y) else "" for y in series.y]
+                labels = [
+                    _value_text(y) if count == 1 or not math.isnan(y) else "" for y in series.y
+                ]
                 axes.bar_label(bars, labels, padding=3, fontsize=8.5, color=INK)
         axes.margins(*((0.13, 0.01) if self._sideways else (0.02, 0.08)))
         if self._names and len(places) < 3:  # or a bar would fill the chart
@@ -164,7 +176,7 @@ class _Drawing:
     def _scales(self) -> None:
         chart, axes = self._chart, self._axes
         along, across = (axes.yaxis, axes.xaxis) if self._sideways else (axes.xaxis, axes.yaxis)
-        number_axis(across, values := [y for series in chart.series for y in series.y])
+        _number_axis(across, values := [y for series in chart.series for y in series.y])
         if self._sideways:
             along.set_ticks(range(len(self._names)), self._names)
             axes.invert_yaxis()
@@ -177,7 +189,7 @@ class _Drawing:
             names = [textwrap.fill(name, self._room) for name in self._names]
             along.set_ticks(range(len(names)), names)
         else:
-            set_axis = time_axis if chart.scale == "time" else number_axis
+            set_axis = _time_axis if chart.scale == "time" else _number_axis
             set_axis(along, [x for series in chart.series for x in series.x])
         along.set_label_text(self._text(chart.x_label, 36 if self._sideways else 90))
         across.set_label_text(self._text(chart.y_label, 50))
@@ -200,7 +212,7 @@ class _Drawing:
         figure.get_layout_engine().set(w_pad=0.15, h_pad=0.1)  # type: ignore[union-attr, call-arg]
         title = self._text(chart.title, 140)
         title = textwrap.fill(title, 72 * len(title) // _width(title) if title else 1)
-        weight = "bold" if can_be_bold(title) else "normal"
+        weight = "bold" if _can_be_bold(title) else "normal"
         figure.suptitle(title, x=0.017, ha="left", fontsize=13, fontweight=weight, color=INK)
         if chart.notes:
             notes = "\n".join(self._text(note, 120) for note in chart.notes)
@@ -222,7 +234,7 @@ def _edges(values: Any) -> Any:
         half = max(0.5, abs(low) / 1e9)
         return numpy.linspace(low - half, high + half, round(high - low) + 2)
     count = min(max(2 * round(len(values) ** 0.5), 10), 50)
-    edges = numpy.array(MaxNLocator(count, steps=[1, 2, 5, 10]).tick_values(low, high))
+    edges = numpy.array(MaxNLocator(count, steps=_STEPS).tick_values(low, high))
     edges[0], edges[-1] = min(edges[0], low), max(edges[-1], high)  # rounding may have cut them off
     return edges
 
@@ -238,3 +250,103 @@ def _line(text: str, width: int) -> str:
 
 def _width(text: str) -> int:
     return sum(2 if east_asian_width(character) in "WF" else 1 for character in text)
+
+
+class _CompactFormatter(Formatter):
+    """1.2M, with as many digits as tell the ticks apart."""
+
+    def format_ticks(self, values: list[float]) -> list[str]:
+        if len(values) < 2:
+            return [f"{value:,g}" for value in values]
+        step = abs(values[1] - values[0])
+        size, unit = _unit(max(map(abs, values)), step * 100)
+        if not 1e-6 < step / size < 1e4:
+            return [f"{value:.12g}" for value in values]
+        digits = max(0, -math.floor(math.log10(step / size) + 1e-9))
+        return [f"{v / size:,.{digits}f}{unit}" if abs(v) > step / 1e6 else "0" for v in values]
+
+
+def _value_text(value: float) -> str:
+    """A bar's own label, such as 0.125, 1,204 or 12.3K."""
+    if math.isnan(value):
+        return "null"
+    rounded = float(f"{value:.3g}")
+    size, unit = _unit(abs(rounded), abs(rounded))
+    if unit and abs(rounded) < 1e15:
+        return f"{rounded / size:g}{unit}"
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e15 else f"{value:.3g}"
+
+
+def _number_axis(axis: Axis, values: Sequence[float]) -> None:
+    is_whole = all(float(value).is_integer() for value in values if not math.isnan(value))
+    axis.set_major_locator(MaxNLocator(8, steps=_STEPS, integer=is_whole, min_n_ticks=1))
+    are_years = is_whole and all(1800 <= value <= 2200 for value in values)
+    axis.set_major_formatter(
+        "{x:.0f}" if are_years and isinstance(axis, XAxis) else _CompactFormatter()
+    )
+
+
+def _time_axis(axis: Axis, times: Sequence[datetime]) -> None:
+    days = sorted({*times})
+    span = days[-1] - days[0]
+    if len(days) == 1 or (span.days < 7 and not any(time.hour or time.minute for time in days)):
+        axis.set_ticks(date2num(days), _time_names(days))  # or there would be ticks for hours
+        return
+    locator = AutoDateLocator(minticks=3, maxticks=13)
+    firsts = ["", "%Y", "%b", "%b %d", "%H:%M", "%H:%M"]  # where a larger unit begins
+    corners = ["", "%Y", "%b %Y", "%b %d %Y", "%b %d %Y", "%b %d %Y %H:%M"]
+    axis.set_major_locator(locator)
+    axis.set_major_formatter(
+        ConciseDateFormatter(locator, zero_formats=firsts, offset_formats=corners)
+    )
+
+
+def _time_names(times: Sequence[datetime]) -> list[str]:
+    """Labels that are only as precise as the times need: years, months, days or minutes."""
+    if any(time.second or time.microsecond for time in times):
+        return [str(time) for time in times]
+    if any(time.hour or time.minute for time in times):
+        return [f"{time:%b} {time.day} {time:%Y %H:%M}" for time in times]
+    if any(time.day > 1 for time in times):
+        return [f"{time:%b} {time.day} {time:%Y}" for time in times]
+    is_yearly = len(times) > 1 and all(time.month == 1 for time in times)
+    return [f"{time:%Y}" if is_yearly else f"{time:%b %Y}" for time in times]
+
+
+def _unit(largest: float, at_most: float) -> tuple[float, str]:
+    fitting = (unit for unit in _UNITS if unit[0] <= min(largest, at_most) and largest >= 1e4)
+    return next(fitting, (1, ""))
+
+
+def _families_for(text: str, given: Sequence[Path]) -> tuple[list[str], set[str]]:
+    """The families to try in turn, and the characters that none of them has."""
+    families, missing = [DEFAULT_FONT], set(text) - {"\n"}
+    machine = sorted(fontManager.ttflist, key=lambda font: ("Sans" not in font.name, font.name))
+    regular = (font.name for font in machine if (font.style, font.weight) == ("normal", 400))
+    real = (name for name in regular if "Last Resort" not in name)  # which has only boxes
+    for family in dict.fromkeys([DEFAULT_FONT, *map(_registered, given), *real]):
+        if not missing:
+            break
+        if found := _covered(missing, family):
+            families += [family] if family != DEFAULT_FONT else []
+            missing -= found
+    return families, missing
+
+
+def _can_be_bold(text: str) -> bool:
+    """A bold face often has fewer characters, and many families have none."""
+    return _covered(characters := set(text) - {"\n"}, DEFAULT_FONT, "bold") == characters
+
+
+@cache
+def _registered(file: Path) -> str:
+    fontManager.addfont(file)
+    return FT2Font(str(file)).family_name
+
+
+def _covered(characters: set[str], family: str, weight: str = "normal") -> set[str]:
+    with suppress(OSError, RuntimeError, ValueError):  # such as one that has been uninstalled
+        face = FontProperties(family=[family], weight=weight)
+        font = get_font(fontManager.findfont(face, fallback_to_default=False))
+        return {character for character in characters if font.get_char_index(ord(character))}
+    return set()

@@ -11,8 +11,15 @@ import structlog
 from appkit.concurrency.blocking import in_thread
 from appkit.errors import DefinitionError, Fault, WorkspaceError
 from appkit.registry import frontmatter
-from appkit.registry.skills.folders import LocalFolder, VolumeFolder
-from appkit.registry.skills.skill import ENTRY, Folder, Scope, Skill, parse_skill
+from appkit.registry.skills.skill import (
+    ENTRY,
+    Folder,
+    LocalFolder,
+    Scope,
+    Skill,
+    VolumeFolder,
+    parse_skill,
+)
 from appkit.workspace import volumes
 from appkit.workspace.client import Workspace
 

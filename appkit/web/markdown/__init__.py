@@ -10,7 +10,6 @@ from appkit.concurrency.workers import Workers
 from appkit.errors import InvalidField
 from appkit.web.bodies import read_body
 from appkit.web.identity import get_caller
-from appkit.web.markdown.tree import Block
 from appkit.web.replies import json_reply
 
 MAX_TEXTS = 50
@@ -37,7 +36,7 @@ def markdown_route() -> web.RouteDef:
     return web.post("/api/agents/markdown", markdown)
 
 
-def _render_all(texts: list[str]) -> list[list[Block] | None]:
+def _render_all(texts: list[str]) -> list[object]:
     from appkit.web.markdown.render import render  # its libraries load here, in a thread
 
     deadline = time.thread_time() + MAX_SECONDS

@@ -4,11 +4,10 @@ import html
 import re
 import unicodedata
 from collections import Counter
+from typing import Any
 from xml.etree import ElementTree
 
 from latex2mathml.converter import convert_to_element
-
-from appkit.web.markdown.tree import Element
 
 MAX_DEPTH = 40
 
@@ -38,7 +37,7 @@ _MUST_SHOW = re.compile(r"[-+*/=<>%\d]")
 _LOOKALIKES = str.maketrans("\u2212\u2217", "-*")
 
 
-def mathml(tex: str, is_block: bool) -> Element | None:
+def mathml(tex: str, is_block: bool) -> list[Any] | None:
     """None if it cannot be set with all of its digits and operators."""
     if _MACRO.search(tex):  # which can expand without bound
         return None
@@ -54,7 +53,7 @@ def mathml(tex: str, is_block: bool) -> Element | None:
     return None if lost else element
 
 
-def _checked(node: ElementTree.Element, shown: list[str], depth: int) -> Element:
+def _checked(node: ElementTree.Element, shown: list[str], depth: int) -> list[Any]:
     if node.tag not in _TAGS or depth > MAX_DEPTH or len(node) != _ARITY.get(node.tag, len(node)):
         raise ValueError(node.tag)
     attributes = {k: v for k, v in node.items() if k in _ATTRIBUTES and _VALUE.fullmatch(v)}

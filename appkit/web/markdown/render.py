@@ -1,16 +1,88 @@
-"""From the parser's tokens to elements. Whatever the text, they are safe to put in the page."""
+"""Renders markdown to elements as data, with its code highlighted.
+
+No HTML is written or parsed on the way. Whatever the text, the elements are safe in the page.
+"""
 
 import re
+import time
 from collections.abc import Sequence
+from functools import cache
+from itertools import groupby
+from typing import Any
 
 from markdown_it.token import Token
+from msgspec import Struct
+from pygments.lexer import Lexer
+from pygments.lexers import find_lexer_class_by_name, get_all_lexers
+from pygments.token import Token as CodeToken
 
-from appkit.web.markdown.code import highlighted
 from appkit.web.markdown.maths import mathml
 from appkit.web.markdown.syntax import TERM, build_parser
-from appkit.web.markdown.tree import Block, Budget, Element, Node
+
+# The processor time that a text may take: several times what prose of its length needs.
+SECONDS_PER_TEXT = 0.5  # enough for a garbage collection that happens to fall in it
+SECONDS_PER_CHAR = 20e-6
+PAUSE_EVERY_SECONDS = 0.001
+
+Element = list[Any]  # a tag, its attributes, and then its children
+Node = Element | str
+
 
 _parser = build_parser()
+
+
+# One match of a lexer's pattern cannot be interrupted, so its input is bounded instead.
+MAX_CODE_CHARS = 20_000
+MAX_CODE_LINE_CHARS = 500
+LANGUAGES = {
+    *("Bash", "C", "C#", "C++", "CSS", "Diff", "Docker", "Go", "HTML", "INI", "JSON", "Java"),
+    *("JavaScript", "Kotlin", "MySQL", "PostgreSQL SQL dialect", "PowerShell", "Python", "Rust"),
+    *("S", "SQL", "Scala", "TOML", "Terraform", "TypeScript", "XML", "YAML"),
+}
+
+_CODE_CLASSES = {
+    CodeToken.Comment: "comment",
+    CodeToken.Keyword: "keyword",
+    CodeToken.Operator.Word: "keyword",
+    CodeToken.String: "string",
+    CodeToken.Number: "number",
+    CodeToken.Name.Builtin: "name",
+    CodeToken.Name.Class: "name",
+    CodeToken.Name.Decorator: "name",
+    CodeToken.Name.Function: "name",
+    CodeToken.Name.Tag: "name",
+    CodeToken.Generic.Inserted: "string",
+    CodeToken.Generic.Deleted: "deleted",
+}
+_ALIASES = {
+    alias: aliases[0]
+    for name, aliases, *_ in get_all_lexers(plugins=False)
+    if name in LANGUAGES
+    for alias in aliases
+}
+
+
+class Block(Struct):
+    """A paragraph, list, table or the like. `line` lets a client send only a text's open end."""
+
+    line: int
+    node: Element
+
+
+class Budget:
+    """The processor time that is left for one text."""
+
+    def __init__(self, chars: int) -> None:
+        self._paused = time.thread_time()
+        self._deadline = self._paused + SECONDS_PER_TEXT + chars * SECONDS_PER_CHAR
+
+    def check(self) -> None:
+        now = time.thread_time()
+        if now > self._deadline:
+            raise TimeoutError
+        if now - self._paused > PAUSE_EVERY_SECONDS:
+            self._paused = now
+            time.sleep(0)  # lets the event loop have the interpreter
 
 
 def render(text: str) -> list[Block] | None:
@@ -67,7 +139,7 @@ def _leaf(token: Token, budget: Budget) -> Node:
             return ["code", {}, token.content]
         case "fence" | "code_block":
             label, code = token.info.strip(), token.content.removesuffix("\n")
-            return ["pre", {"title": label}, *highlighted(code, label, budget)]
+            return ["pre", {"title": label}, *_highlighted(code, label, budget)]
         case "formula":
             budget.check()
             return mathml(token.content, token.block) or ["code", {}, token.markup]
@@ -90,3 +162,34 @@ def _first_text(blocks: Element) -> str:
         case [[_, _, str(text), *_], *_] | [["ol", _, [_, _, [_, _, text], *_], *_], *_]:
             return str(text)
     return ""
+
+
+def _highlighted(code: str, label: str, budget: Budget) -> list[Node]:
+    """The same characters, in spans if `label` starts with a language that we know."""
+    language = _ALIASES.get(label.partition(" ")[0].lower())
+    if (
+        not language
+        or len(code) > MAX_CODE_CHARS
+        or max(map(len, code.split("\n"))) > MAX_CODE_LINE_CHARS
+    ):
+        return [code]
+    pieces = []
+    for kind, text in _lexer(language).get_tokens(code):
+        budget.check()
+        pieces.append((_class_of(kind), text))
+    if "".join(text for _, text in pieces) != code:
+        return [code]
+    runs = ((kind, "".join(t for _, t in run)) for kind, run in groupby(pieces, lambda p: p[0]))
+    return [["span", {"class": kind}, text] if kind else text for kind, text in runs]
+
+
+@cache
+def _lexer(language: str) -> Lexer:
+    return find_lexer_class_by_name(language)(stripnl=False, ensurenl=False)
+
+
+@cache
+def _class_of(kind: tuple[str, ...]) -> str | None:
+    return next(
+        (name for family, name in _CODE_CLASSES.items() if kind[: len(family)] == family), None
+    )

@@ -13,8 +13,9 @@ import msgspec
 from msgspec import Raw
 
 from appkit.core.text import MAX_RESULT_CHARS
-from appkit.mcp.exchange import MAX_REPLY_BYTES, TOO_LARGE
 
+MAX_REPLY_BYTES = 8 << 20
+TOO_LARGE = f"its reply is over {MAX_REPLY_BYTES >> 20} MiB"
 BULKY_BYTES = 5 * MAX_RESULT_CHARS  # more than is ever shown, even in four-byte characters
 MAX_BLOCKS = 2000
 LEFT_OUT = "[The rest of this result was left out.]"

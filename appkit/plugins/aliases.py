@@ -1,4 +1,4 @@
-"""Plugins that offer the same tools for each of several resources."""
+"""For plugins that offer the same tools for several volumes or spaces, each under an alias."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -9,17 +9,17 @@ from appkit.core.tools import Tool
 from appkit.errors import ConfigError
 
 
-class Group(Plugin):
+class AliasedResource(Plugin):
     """One resource's tools. They are named `<alias>.<tool>`, and `about` ends each description."""
 
     about: str
 
 
-def tools_of(groups: Iterable[Group]) -> list[Tool]:
+def tools_of(resources: Iterable[AliasedResource]) -> list[Tool]:
     return [
-        replace(tool, description=f"{tool.description} {group.about}")
-        for group in groups
-        for tool in group.toolkit().values()
+        replace(tool, description=f"{tool.description} {resource.about}")
+        for resource in resources
+        for tool in resource.toolkit().values()
     ]
 
 

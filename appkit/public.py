@@ -43,7 +43,7 @@ from appkit.standalone.run import (
     stream_agent,
 )
 from appkit.standalone.runner import RunResult
-from appkit.stores.memory import MemoryThreadStore
+from appkit.stores.in_memory import MemoryThreadStore
 from appkit.stores.postgres import PostgresThreadStore
 from appkit.stores.sqlite import SqliteThreadStore
 from appkit.web.identity import get_caller

@@ -1,7 +1,8 @@
 """Turns an `agent.md` into an agent definition."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import replace
 from difflib import get_close_matches
 from functools import partial
 from typing import Annotated, Any, Literal
@@ -48,6 +49,17 @@ _GUARDS = ("allow", "ephemeral")
 # Settings below a title, with no opening line, or between dashes that an editor has joined.
 _STRAY_HEADER = re.compile(
     rf"(?:\A|^[-\u2013\u2014]+ *\n)(?=(?:{'|'.join(KEYS)}):)(?:.+\n?)+", re.MULTILINE
+)
+
+
+# Claude Code's model aliases. They name no endpoint, so the app's default model is used.
+_CLAUDE_CODE_MODELS = ("sonnet", "opus", "haiku", "fable")
+# Claude Code's built-in tools, and those from its own MCP settings.
+_CLAUDE_CODE_TOOL = re.compile(
+    r"(Read|Write|(Multi|Notebook)?Edit|NotebookRead|Glob|Grep|LS|LSP|Bash(Output)?|Kill(Bash|Shell)"
+    r"|Web(Fetch|Search)|Todo(Read|Write)|Task(Create|Get|List|Output|Stop|Update)?|Agent|Skill"
+    r"|Team(Create|Delete)|SendMessage|SlashCommand|AskUserQuestion|(Enter|Exit)PlanMode"
+    r"|ToolSearch|mcp__\S+)(\(.*\))?"
 )
 
 
@@ -148,3 +160,23 @@ def _entry(
         where = "Agents(tools=...); a plugin's tools are written plugin:NAME"
         raise ConfigError(f"no tool '{name}' in {where}. {available(ambient)}")
     return {name: ambient[name]}
+
+
+def from_claude_code(document: Document, our_tools: Container[str]) -> tuple[Document, list[str]]:
+    """Translate the settings of a file that was written for Claude Code, which are near to ours.
+
+    Also returns the models and tools that it asks for, and that only Claude Code has.
+    """
+    fields = {key: value for key, value in document.fields.items() if key not in ("name", "color")}
+    missing = []
+    if "maxTurns" in fields:
+        fields.setdefault("maxSteps", fields.pop("maxTurns"))
+    if (model := str(fields.get("model")).lower()) in ("inherit", *_CLAUDE_CODE_MODELS):
+        del fields["model"]
+        missing += [f"the model '{model}'"] if model in _CLAUDE_CODE_MODELS else []
+    if "tools" in fields and (tools := document.listed("tools")) is not None:
+        theirs = [t for t in tools if isinstance(t, str) and _CLAUDE_CODE_TOOL.fullmatch(t)]
+        theirs = [name for name in theirs if name not in our_tools]
+        fields["tools"] = [tool for tool in tools if tool not in theirs]
+        missing += theirs
+    return replace(document, fields=fields), missing

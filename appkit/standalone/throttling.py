@@ -24,14 +24,16 @@ FIRST_WAIT_SECONDS, LONGEST_WAIT_SECONDS = 0.25, 60.0
 PATIENCE_SECONDS = 600.0  # after this long with no answer at all, a quota has run out
 
 
-def pace(agents: Iterable[RegisteredAgent], concurrency: int) -> None:
-    """Wrap each agent's adapter in `Paced`. Agents that share a model share the wrapper."""
-    paced: dict[int, Paced] = {}
+def throttle(agents: Iterable[RegisteredAgent], concurrency: int) -> None:
+    """Wrap each agent's adapter in `Throttled`. Agents that share a model share the wrapper."""
+    throttled: dict[int, Throttled] = {}
     for agent in agents:
-        agent.adapter = paced.setdefault(id(agent.adapter), Paced(agent.adapter, concurrency))
+        agent.adapter = throttled.setdefault(
+            id(agent.adapter), Throttled(agent.adapter, concurrency)
+        )
 
 
-class Paced:
+class Throttled:
     def __init__(self, adapter: Adapter, most: int) -> None:
         self.name = model_name(adapter)
         self._adapter, self._most = adapter, most
