@@ -13,6 +13,7 @@ from appkit.client.connection import ApiError, Connection, patiently
 from appkit.core.files import File
 from appkit.core.history import STEP_BREAK
 from appkit.core.messages import FileRef, Source
+from appkit.core.text import from_json
 from appkit.errors import ConfigError
 from appkit.net import http
 from appkit.net.sse import EventTooLarge, SseParser
@@ -127,7 +128,7 @@ class Chat:
         while not self._unread:
             await self._receive()
         try:
-            event = msgspec.json.decode(self._unread.popleft(), type=Payload)
+            event: Payload = from_json(self._unread.popleft(), Payload)
         except ValueError as error:
             raise ApiError(f"The app sent an event that is not JSON: {error}") from None
         self._note(event)
@@ -220,7 +221,7 @@ class Chat:
             self.reason = response.get("incomplete_details", {}).get("reason")
             self.usage = response.get("usage", {})
         elif item.get("type") == "function_call":
-            args = msgspec.json.decode(item["arguments"])
+            args = from_json(item["arguments"])
             self._calls[item["call_id"]] = ToolUse(item["name"], args, item.get("agent"))
         elif item.get("type") == "function_call_output":
             call = self._calls[item["call_id"]]

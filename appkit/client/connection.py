@@ -10,6 +10,7 @@ import aiohttp
 import msgspec
 from yarl import URL
 
+from appkit.core.text import from_json
 from appkit.errors import AppKitError, ConfigError
 from appkit.net import http
 
@@ -57,7 +58,7 @@ class Connection:
         """The JSON reply of a route under /api/agents/."""
         try:
             async with await self.open(method, path, **options) as response:
-                return await response.json()
+                return await response.json(loads=from_json)
         except (*http.NETWORK_ERRORS, ValueError) as error:
             raise ApiError(f"{self.url} did not answer as an appkit app: {error}") from None
 
@@ -93,7 +94,7 @@ class _Invalid(msgspec.Struct):
 
 def _reason(response: aiohttp.ClientResponse, body: bytes) -> str:
     try:
-        details = msgspec.json.decode(body, type=_Invalid).details.items()
+        details = from_json(body, _Invalid).details.items()
         return "; ".join(
             why if field in why else f"{field}: {why}" for field, whys in details for why in whys
         )

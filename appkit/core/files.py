@@ -6,6 +6,7 @@ import os
 import re
 import unicodedata
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -132,8 +133,9 @@ class File:
         if isinstance(self._content, bytes):
             return self._content
         assert self._loop
-        if asyncio._get_running_loop() is self._loop:  # it would wait for itself
-            raise ConfigError("Inside an `async def` tool, write `await file.read()`.")
+        with suppress(RuntimeError):  # this thread has no loop, as is usual
+            if asyncio.get_running_loop() is self._loop:  # it would wait for itself
+                raise ConfigError("Inside an `async def` tool, write `await file.read()`.")
         return asyncio.run_coroutine_threadsafe(self.read(), self._loop).result()
 
     def __repr__(self) -> str:

@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -30,6 +31,10 @@ class Output(Tool):
 
     schema: Schema  # of the answer itself, which the tool's parameters may wrap
 
+    @cached_property
+    def _answer_shape(self) -> Shape:
+        return Shape.of(self.schema)
+
     def said_in(self, arguments: str) -> str:
         """Extract the answer from a call to this tool, as if the model had replied with it."""
         fields, problem = read_arguments(arguments, self.shape)
@@ -40,7 +45,7 @@ class Output(Tool):
 
     def read(self, text: str) -> tuple[str, Any]:
         """Parse an answer into JSON and the user's type, or raise a reason that a model can use."""
-        shape = Shape.of(self.schema)
+        shape = self._answer_shape
         try:
             written = loose_json.decode(text.strip())
         except ValueError as error:

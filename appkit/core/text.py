@@ -9,13 +9,15 @@ from typing import Any
 
 import msgspec
 
-from appkit.core.values import Fields, Names, finite, simpler
+from appkit.core.values import Fields, Names, TooDeep, finite, simpler
 from appkit.errors import ToolError
 
 MAX_RESULT_CHARS = 50_000
 MAX_JSON_CHARS = 100_000_000  # beyond any request or thread; it only stops an endless iterator
 MAX_QUICK_VALUES = 1000  # which take about a millisecond
-ENDLESS = "[The tool ran, but its result contains itself or is nested too deep to be shown.]"
+TOO_DEEP_TO_SHOW = (
+    "[The tool ran, but its result contains itself or is nested too deep to be shown.]"
+)
 
 
 # What can move the cursor or reorder a line, and what UTF-8 or XML cannot hold.
@@ -39,6 +41,14 @@ def to_json(value: object) -> str:
         return _encoder.encode(plain(value)).decode()
 
 
+def from_json(data: bytes | str | msgspec.Raw, kind: Any = Any) -> Any:
+    """Decode JSON that another program has sent. Any fault in it raises `ValueError`."""
+    try:
+        return msgspec.json.decode(data, type=kind)
+    except RecursionError:
+        raise TooDeep from None
+
+
 def from_model_json(data: bytes) -> Any:
     """Decode JSON that may hold lone surrogates or broken UTF-8, both of which become U+FFFD."""
     return plain(json.loads(data.decode(errors="replace")))
@@ -55,8 +65,8 @@ def result_text(value: object, mask: Callable[[str], str] = str) -> str:
         return _cut(_shown(mask, str.__str__(value)), len(value))
     try:
         text = to_json(shown_part(value, mask))
-    except RecursionError:
-        return ENDLESS
+    except TooDeep:
+        return TOO_DEEP_TO_SHOW
     return _cut(text, f"at least {MAX_RESULT_CHARS + 1}")
 
 
@@ -149,6 +159,12 @@ class _Copier:
         return self._room < 0
 
     def copy(self, value: Any) -> Any:
+        try:
+            return self._copy(value)
+        except RecursionError:
+            raise TooDeep from None
+
+    def _copy(self, value: Any) -> Any:
         kind = type(value)
         if kind is str:
             text = self._clean(value)
@@ -164,13 +180,13 @@ class _Copier:
             return self._array(value)
         if isinstance(value, bytes | bytearray | memoryview):
             shown = value[: max(self._room, 0)]
-            return self.copy(msgspec.to_builtins(bytes(shown)))  # as base64
-        return self.copy(simpler(value))
+            return self._copy(msgspec.to_builtins(bytes(shown)))  # as base64
+        return self._copy(simpler(value))
 
     def _array(self, items: Iterator[object]) -> list[object]:
         copied = []
         for item in items:
-            copied.append(self.copy(item))
+            copied.append(self._copy(item))
             if self.is_full_after(1):
                 break
         self._room -= 1 if copied else 2
@@ -179,8 +195,8 @@ class _Copier:
     def _object(self, fields: Fields) -> dict[str, object]:
         copied, names = {}, Names()
         for key, item in fields.pairs:
-            name = self.copy(key if type(key) is str else _name(key))
-            copied[names.claim(name)] = self.copy(item)
+            name = self._copy(key if type(key) is str else _name(key))
+            copied[names.claim(name)] = self._copy(item)
             if self.is_full_after(2):
                 break
         self._room -= 1 if copied else 2

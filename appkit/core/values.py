@@ -20,6 +20,14 @@ MAX_ITEMS = 25_000
 MAX_CELLS = 10_000
 PART_ITEMS = 100
 PART_CELLS = 5000
+MAX_NESTING = 64  # of a document that code walks by recursion
+
+
+class TooDeep(ValueError):
+    """Raised in place of a `RecursionError`, which would not tell anyone what to change."""
+
+    def __init__(self) -> None:
+        super().__init__("it is nested too deep, or contains itself")
 
 
 class Fields(NamedTuple):
@@ -85,6 +93,18 @@ def simpler(value: Any) -> Any:
         names = [*getattr(value, "__dict__", ()), *getattr(kind, "__slots__", ())]
         return {name: getattr(value, name, None) for name in names if not name.startswith("_")}
     return msgspec.to_builtins(value, enc_hook=str)  # dates, decimals and the like
+
+
+def check_nesting(document: object) -> None:
+    """Raise `TooDeep` if lists and dicts are nested over `MAX_NESTING` deep."""
+    level = [document]
+    for _ in range(MAX_NESTING + 1):
+        # By identity, because YAML's aliases can repeat one part a billion times.
+        parts = {id(part): part for part in level if isinstance(part, list | tuple | dict)}.values()
+        if not parts:
+            return
+        level = [item for p in parts for item in (p.values() if isinstance(p, dict) else p)]
+    raise TooDeep
 
 
 def finite(number: float) -> float | str | None:

@@ -19,6 +19,7 @@ import msgspec
 from appkit.concurrency.blocking import in_thread
 from appkit.core.definition import Positive
 from appkit.core.settings import env
+from appkit.core.values import TooDeep, check_nesting
 from appkit.errors import ConfigError, DefinitionError, Fault, available
 from appkit.workspace.client import Workspace
 from appkit.workspace.statements import execute
@@ -141,7 +142,8 @@ def _row(record: object) -> Row:
     # MLflow exports other keys too. But a misspelling of this one would leave the row unchecked.
     if "expectations" not in fields and (near := get_close_matches("expectations", fields, 1)):
         raise ValueError(f'"{near[0]}" is not read; name it "expectations"')
-    return Row(inputs, expectations)
+    check_nesting(row := Row(inputs, expectations))
+    return row
 
 
 def _records(path: Path) -> Records:
@@ -163,7 +165,7 @@ def _unpacked(value: object) -> object:
     if not isinstance(value, str):
         return value
     for read in (json.loads, ast.literal_eval):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return read(value)
     return value.strip() or None
 
@@ -179,7 +181,9 @@ def _from_json(text: str, path: Path) -> Records:
         line, start = line + text.count("\n", start, gap.end()), gap.end()
         try:
             record, end = decoder.raw_decode(text, start)
-        except (ValueError, RecursionError) as error:
+        except RecursionError:
+            raise _fault(f"{TooDeep()}.", path, line) from None
+        except ValueError as error:
             raise _fault(f"the row that starts here is not JSON ({error}).", path, line) from None
         yield line, record
 

@@ -12,7 +12,7 @@ import httpx2
 import msgspec
 from msgspec import Raw
 
-from appkit.core.text import MAX_RESULT_CHARS
+from appkit.core.text import MAX_RESULT_CHARS, from_json
 
 MAX_REPLY_BYTES = 8 << 20
 TOO_LARGE = f"its reply is over {MAX_REPLY_BYTES >> 20} MiB"
@@ -55,7 +55,7 @@ def restored(schema: Any, schemas: list[Raw]) -> Any:
         return schema
     if len(text := schemas[schema[_SCHEMA_INDEX]]) > 2 * BULKY_BYTES:
         return {"type": "object", "description": bytes(text).decode()}
-    return msgspec.json.decode(text)
+    return from_json(text)
 
 
 def _result(fields: dict[str, Raw], schemas: list[Raw]) -> dict[str, Any]:

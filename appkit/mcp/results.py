@@ -10,7 +10,7 @@ from mcp import types
 from appkit.core.files import File, signed_type
 from appkit.core.results.conversion import Result, for_model, name_by_type
 from appkit.core.results.documents import Documents
-from appkit.core.text import MAX_RESULT_CHARS, to_json
+from appkit.core.text import MAX_RESULT_CHARS, from_json, to_json
 from appkit.net.sse import SseParser
 
 Contents = types.TextResourceContents | types.BlobResourceContents
@@ -97,8 +97,8 @@ def _repeats(data: object, texts: list[str]) -> bool:
 
 def _decoded(text: str) -> Any:
     try:
-        return msgspec.json.decode(text)
-    except (ValueError, RecursionError):
+        return from_json(text)
+    except ValueError:
         return text
 
 

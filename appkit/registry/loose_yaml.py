@@ -8,6 +8,8 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.reader import ReaderError
 
+from appkit.core.values import MAX_NESTING, TooDeep, check_nesting
+
 # People write these as prose, colons and brackets included, and other tools accept that.
 _PROSE = re.compile(
     r"^(description|baseSystemPrompt|argument-hint|when_to_use|compatibility|author|globs"
@@ -25,7 +27,11 @@ _EXAMPLES = re.compile(
 def read(header: str, failure: Callable[[str, int], Exception], first: int) -> object:
     """Parse a header. `first` is the number of the line before it, for error messages."""
     try:
-        return _load(header)
+        check_nesting(fields := _load(header))
+        return fields
+    except (TooDeep, RecursionError):
+        problem = f"the frontmatter is nested over {MAX_NESTING} deep, or an alias refers to itself"
+        raise failure(problem, first) from None
     except MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         if error.context_mark and "flow" in error.context:  # an unclosed bracket: show its start

@@ -103,7 +103,8 @@ class Exporter:
             await self._patiently(partial(uploads.to_signed_url, server, trace.id, trace.file))
         elif tags.get("mlflow.trace.spansLocation") != "TRACKING_STORE":
             folder = tags["mlflow.artifactLocation"]
-            await in_thread(lambda: uploads.to_artifact_store(server, folder, trace.as_file()))
+            file = await in_thread(trace.as_file)
+            await self._patiently(partial(uploads.to_artifact_store, server, folder, file))
 
     async def _add_row(self, trace: EncodedTrace) -> dict[str, str]:
         """Add a trace's row, and return its tags, which say where its spans belong."""

@@ -9,12 +9,11 @@ from itertools import count
 from typing import Any, NamedTuple
 
 import aiohttp
-import msgspec
 from yarl import URL
 
 from appkit.concurrency.blocking import in_thread
 from appkit.core.settings import env
-from appkit.core.text import to_json
+from appkit.core.text import from_json, to_json
 from appkit.errors import AppKitError, ConfigError, WorkspaceError
 from appkit.net import http
 from appkit.workspace.client import MAX_REPLY_BYTES, Workspace
@@ -103,13 +102,19 @@ class TrackingServer:
     async def request(self, method: str, path: str, **options: Any) -> Any:
         """The decoded reply. Takes `json`, `params` and `repeatable`."""
         try:
-            return msgspec.json.decode(await self._send(method, path, {}, **options) or b"{}")
-        except msgspec.DecodeError as error:
+            return from_json(await self._send(method, path, {}, **options) or b"{}")
+        except ValueError as error:
             raise TrackingError(f"MLflow's reply was unreadable ({error}).") from None
 
     async def post_protobuf(self, path: str, data: bytes, headers: Mapping[str, str]) -> None:
         headers = {"Content-Type": "application/x-protobuf", **headers}
         await self._send("POST", path, headers, data=data, repeatable=True)
+
+    async def put_artifact(self, path: str, data: bytes) -> None:
+        """Upload through the server's artifact proxy. `path` is from the root of its store."""
+        route = f"/api/2.0/mlflow-artifacts/artifacts/{path.lstrip('/')}"
+        headers = {"Content-Type": "application/json"}
+        await self._send("PUT", route, headers, data=data, repeatable=True)
 
     async def _send(
         self, method: str, path: str, headers: Mapping[str, str], **options: Any

@@ -1,11 +1,16 @@
 """Puts a trace's spans in a file, for the stores that take no OTLP."""
 
 import os
+import re
 
 import msgspec
 from yarl import URL
 
-from appkit.tracing.tracking import TrackingServer, call
+from appkit.concurrency.blocking import in_thread
+from appkit.tracing.tracking import TrackingError, TrackingServer, call
+
+FILE_NAME = "traces.json"
+_PROXIED = re.compile(r"mlflow-artifacts:(?://)?/([^/].*)")  # with no host: the server itself
 
 
 class _Header(msgspec.Struct):
@@ -47,8 +52,24 @@ async def to_signed_url(server: TrackingServer, trace_id: str, file: bytes) -> N
         await send("PUT", "", file)
 
 
-def to_artifact_store(server: TrackingServer, folder: str, file: bytes) -> None:
-    """Upload for an open-source server, to any store that MLflow knows. It blocks."""
+async def to_artifact_store(server: TrackingServer, folder: str, file: bytes) -> None:
+    """Upload for an open-source server: through its artifact proxy, if it has one."""
+    if proxied := _PROXIED.fullmatch(folder):
+        try:
+            await server.put_artifact(f"{proxied[1]}/{FILE_NAME}", file)
+            return
+        except TrackingError as error:
+            if error.status != 403:  # which a server with --artifacts-presigned-only answers
+                raise
+    await in_thread(_write_directly, server, folder, file)
+
+
+def _write_directly(server: TrackingServer, folder: str, file: bytes) -> None:
+    """Write to a store that the server leaves to its clients, such as an S3 bucket. It blocks.
+
+    MLflow documents no way to do this. Its public client would make a trace with another id than
+    the one that the user has been given.
+    """
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 

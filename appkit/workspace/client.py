@@ -6,9 +6,9 @@ from itertools import count
 from typing import TYPE_CHECKING, Any
 
 import aiohttp
-import msgspec
 
 from appkit.core.caller import Caller
+from appkit.core.text import from_json
 from appkit.errors import WorkspaceError
 from appkit.net import http
 from appkit.workspace.credentials import Credentials, Login
@@ -54,11 +54,11 @@ class Workspace:
             if len(body) > MAX_REPLY_BYTES:
                 raise WorkspaceError(f"Databricks' reply is over {MAX_REPLY_BYTES >> 20} MiB.")
             return self.decode(body or b"{}")
-        except (*http.NETWORK_ERRORS, msgspec.DecodeError) as error:
+        except (*http.NETWORK_ERRORS, ValueError) as error:
             raise WorkspaceError(f"Databricks' reply was unreadable ({error}).") from error
 
     def decode(self, body: bytes) -> Any:
-        return msgspec.json.decode(body)
+        return from_json(body)
 
     async def open(
         self,

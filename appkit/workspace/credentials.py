@@ -22,6 +22,7 @@ import msgspec
 from yarl import URL
 
 from appkit.concurrency.blocking import in_thread
+from appkit.core.text import from_json
 from appkit.errors import ConfigError, WorkspaceError
 from appkit.logs import log
 from appkit.net import http
@@ -187,7 +188,7 @@ async def _fetch(shape: type[T], method: str, url: URL, **options: Any) -> T:
         body = await http.read_up_to(response, MAX_LOGIN_REPLY_BYTES)
     if response.status != 200:
         raise aiohttp.ClientResponseError(response.request_info, (), status=response.status)
-    return msgspec.json.decode(body, type=shape, strict=False)
+    return msgspec.convert(from_json(body), shape, strict=False)
 
 
 def _in_brief(error: Exception) -> str:

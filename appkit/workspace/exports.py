@@ -16,6 +16,7 @@ from yarl import URL
 
 from appkit.core.results.spreadsheet import MAX_BYTES, MAX_ROWS, Batches, Row, TooManyRows
 from appkit.core.results.tables import distinct
+from appkit.core.text import from_json
 from appkit.errors import WorkspaceError
 from appkit.net import http
 from appkit.workspace import statements
@@ -32,7 +33,6 @@ Blocks = AsyncGenerator[bytes, None]
 _JSON_ROWS = re.compile(rb'(?:[\s,\[]*\[(?:[^"\[\]]++|"(?:[^"\\]++|\\.)*+")*+\])*+', re.DOTALL)
 _CSV_ROWS = re.compile(rb'(?:(?:[^"\n]++|"[^"]*+")*+\n)*+')
 _rows = msgspec.json.Decoder(list[list[str | None]])
-_fields = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
 class Undecoded(Workspace):
@@ -41,11 +41,11 @@ class Undecoded(Workspace):
     def decode(self, body: bytes | msgspec.Raw) -> Any:
         return {
             name: raw if name == "data_array" else self._reader(name)(raw)
-            for name, raw in _fields.decode(body).items()
+            for name, raw in from_json(body, dict[str, msgspec.Raw]).items()
         }
 
     def _reader(self, name: str) -> Callable[[msgspec.Raw], Any]:
-        return self.decode if name in ("statement_response", "result") else msgspec.json.decode
+        return self.decode if name in ("statement_response", "result") else from_json
 
 
 async def query(workspace: Undecoded, warehouse_id: str, sql: str) -> Batches:

@@ -421,6 +421,7 @@ async def test_an_mcp_server_that_is_down_fails_without_showing_its_url(project,
         (bundle("[sql]"), "warning", "no toolkit or MCP server uses sql"),
         (bundle("'${var.scopes}'"), "skipped", "through a variable"),
         ({"databricks.yml": "resources: ["}, "failed", "databricks bundle validate"),
+        ({"databricks.yml": "resources: &a {apps: *a}"}, "failed", "or contains itself"),
         (
             {
                 "databricks.yml": "include: [resources/*.yml]",

@@ -352,3 +352,11 @@ async def test_a_schema_that_references_blow_up_is_refused(serve, field):
 
     with pytest.raises(ApiError, match=r"HTTP 400.*over 500,000 characters"):
         await client.request("POST", "responses", json={"input": "Go", field: brought[field]})
+
+
+def test_an_answers_shape_is_worked_out_once(monkeypatch):
+    output = output_of(list[int])
+    output.read("[1]")
+    monkeypatch.delattr("appkit.core.output.Shape.of")
+
+    assert output.read('["2"]') == ("[2]", [2])

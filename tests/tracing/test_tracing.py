@@ -233,8 +233,17 @@ async def test_a_file_shows_by_its_name_alone(experiment, serve):
     assert secret.decode() not in shown and b64encode(secret[:24]).decode() not in shown
 
 
-async def test_a_server_that_takes_no_otlp_gets_the_spans_as_a_file(experiment, serve, lacking):
+@pytest.mark.parametrize("store", ["behind the proxy", "left to clients"])
+async def test_a_server_that_takes_no_otlp_gets_the_spans_as_a_file(
+    experiment, serve, lacking, store, tmp_path, monkeypatch
+):
     lacking["/v1/traces"] = 501
+    if store == "left to clients":
+        create = experiment.client.create_experiment
+        experiment.id = await asyncio.to_thread(create, tmp_path.name, tmp_path.as_uri())
+        monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", experiment.id)
+    else:  # the REST API alone must do
+        monkeypatch.delattr("appkit.tracing.uploads._write_directly")
     client = await serve(agent(call("get_weather", city="Oslo"), "Cold.", tools=[get_weather]))
 
     trace = await experiment.trace((await client.ask("Oslo?")).trace_id)

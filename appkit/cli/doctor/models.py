@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import aclosing
 from functools import partial
 
-import msgspec
 from msgspec.structs import replace
 
 from appkit.cli.doctor.checks import Check, Verdict
@@ -19,6 +18,7 @@ from appkit.core.model import (
     model_name,
     runs_tools,
 )
+from appkit.core.text import from_json
 from appkit.core.tools import Toolset, tool
 from appkit.errors import ModelError
 from appkit.models.adapters import DatabricksAdapter
@@ -86,8 +86,8 @@ async def _round_trip(adapter: Adapter, plain: ModelRequest) -> None:
 
 def _recorded(call: RequestedCall) -> ToolCall:
     try:
-        args = msgspec.json.decode(call.arguments or "{}", type=dict[str, object])
-    except msgspec.DecodeError:
+        args = from_json(call.arguments or "{}", dict[str, object])
+    except ValueError:
         raise ModelError(f"Its tool call has no JSON object, but {call.arguments!r}.") from None
     call_id = f"call_{new_id().replace('-', '')}"
     return ToolCall(call_id, call.name, args, call.signature, call.issuer)

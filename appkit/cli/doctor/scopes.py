@@ -7,6 +7,7 @@ in the deployed app.
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from ruamel.yaml import YAML
 
@@ -16,6 +17,8 @@ from appkit.cli.doctor.services import mcp_connections, skills_volume
 from appkit.concurrency.blocking import in_thread
 from appkit.core.arguments.signature import without_partial
 from appkit.core.plugin import Plugin
+from appkit.core.values import TooDeep, check_nesting
+from appkit.errors import ConfigError
 from appkit.mcp.endpoint import scope_of
 from appkit.plugins import genie
 from appkit.plugins.agents import Agents
@@ -74,10 +77,17 @@ def _needed(app: App, agents: Sequence[RegisteredAgent]) -> set[str]:
 
 def _declared(bundle: Path) -> set[str]:
     """Collect the scopes of every target, in the bundle's file and those that it includes."""
-    yaml = YAML(typ="safe")
-    main = yaml.load(bundle) or {}
+    main = _load(bundle) or {}
     paths = [path for pattern in main.get("include") or () for path in bundle.parent.glob(pattern)]
-    return {OLDER_NAMES.get(scope, scope) for scope in _scopes_in([main, *map(yaml.load, paths)])}
+    return {OLDER_NAMES.get(scope, scope) for scope in _scopes_in([main, *map(_load, paths)])}
+
+
+def _load(path: Path) -> Any:
+    try:
+        check_nesting(document := YAML(typ="safe").load(path))
+    except (TooDeep, RecursionError):
+        raise ConfigError(f"{path.name}: {TooDeep()}.") from None
+    return document
 
 
 def _scopes_in(node: object) -> Iterator[str]:

@@ -11,8 +11,15 @@ from appkit.core.files import File, Recipe, signed_type, with_suffix
 from appkit.core.results.documents import Document, Documents
 from appkit.core.results.pictures import is_picture, png_of
 from appkit.core.results.tables import Mask, Place, Rows, cut, cut_from_text, is_declared, rows_of
-from appkit.core.text import MAX_RESULT_CHARS, is_quick, result_text, to_json, well_formed
-from appkit.core.values import Frame
+from appkit.core.text import (
+    MAX_RESULT_CHARS,
+    TOO_DEEP_TO_SHOW,
+    is_quick,
+    result_text,
+    to_json,
+    well_formed,
+)
+from appkit.core.values import Frame, TooDeep
 
 MAX_FILES_PER_CALL = 20
 
@@ -62,7 +69,10 @@ def result_of(value: Any, stem: str, mask: Mask) -> Result:
     if isinstance(value, Result):
         return value._replace(text=result_text(value.text, mask))
     if isinstance(value, Documents):
-        return Result("", documents=value.fitted(mask))
+        try:
+            return Result("", documents=value.fitted(mask))
+        except TooDeep:  # the tool has done its work, and must not seem to have failed
+            return Result(TOO_DEEP_TO_SHOW)
     files: list[File] = []
     value = _without_files(value, stem, files)
     if len(text := result_text(value, mask)) > MAX_RESULT_CHARS:

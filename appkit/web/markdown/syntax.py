@@ -6,7 +6,6 @@ from typing import Any
 from linkify_it import LinkifyIt
 from markdown_it import MarkdownIt, rules_block
 from markdown_it.rules_block import StateBlock
-from markdown_it.rules_block.table import escapedSplit, getLine
 from markdown_it.rules_inline import StateInline
 
 MAX_FORMULA_CHARS = 4000
@@ -41,19 +40,26 @@ _FORMULA = re.compile(
 )
 _TEX = re.compile(r"[\\^_]")
 _PRICE = re.compile(r"\d.*(?:[\s/][^\W\d]{3}|\s(?:to|or|in)\b|[-\u2013/(*,]$)")
+_CELL_BORDER = re.compile(r"(?<!\\)\|")
 _CLOSERS = {"$$": "$$", "\\[": "\\]"}
 
 _urls = LinkifyIt()
 
 
+class _Parser(MarkdownIt):
+    def validateLink(self, url: str) -> bool:
+        return bool(_LINK.match(url))
+
+    def normalizeLinkText(self, link: str) -> str:
+        return link
+
+
 def build_parser() -> MarkdownIt:
-    parser = MarkdownIt("commonmark", {"html": False})
+    parser = _Parser("commonmark", {"html": False})
     parser.enable(["table", "strikethrough"])
     # One reference can be used without end, and would tie a text's blocks to each other.
     # A line of "=" under another is more often a sum than a heading.
     parser.disable(["reference", "lheading"])
-    parser.validateLink = lambda url: bool(_LINK.match(url))  # type: ignore[method-assign]
-    parser.normalizeLinkText = lambda link: link  # type: ignore[method-assign]
 
     blocks, inlines = parser.block.ruler, parser.inline.ruler
     anywhere: Any = {"alt": ["paragraph", "blockquote", "list"]}  # these chains end a block
@@ -78,7 +84,7 @@ def _check_budget(state: Any, *_: object) -> bool:
 
 def _formula_lines(state: StateBlock, start: int, end: int, silent: bool) -> bool:
     """Makes one paragraph of a displayed formula, whose lines may look like a list or a table."""
-    first = getLine(state, start)
+    first = _line(state, start)
     closer = _CLOSERS.get(first[:2])
     if not closer or closer in first[2:] or state.is_code_block(start):
         return False
@@ -87,7 +93,7 @@ def _formula_lines(state: StateBlock, start: int, end: int, silent: bool) -> boo
     line = start + 1
     while line < end and not state.isEmpty(line) and state.sCount[line] >= state.blkIndent:
         line += 1
-        if closer in getLine(state, line - 1):
+        if closer in _line(state, line - 1):
             break
     state.line = line
     state.push("paragraph_open", "p", 1).map = [start, line]
@@ -107,7 +113,8 @@ def _table(state: StateBlock, start: int, end: int, silent: bool) -> bool:
         if token.type == "inline" and token.map:
             rows.setdefault(token.map[0], []).append(token)
     for line, cells in rows.items():
-        written = escapedSplit(getLine(state, line).strip().removeprefix("|"))
+        row = _line(state, line).strip().removeprefix("|")
+        written = [cell.replace("\\|", "|") for cell in _CELL_BORDER.split(row)]
         if any(map(str.strip, written[len(cells) :])):
             cells[-1].content = "|".join(written[len(cells) - 1 :]).removesuffix("|").strip()
     return True
@@ -191,6 +198,10 @@ def _bare_url(state: StateInline, silent: bool) -> bool:
     state.push("link_close", "a", -1)
     state.pos += len(url) - len(scheme[0])
     return True
+
+
+def _line(state: StateBlock, number: int) -> str:
+    return state.src[state.bMarks[number] + state.tShift[number] : state.eMarks[number]]
 
 
 def _keep(state: StateInline, text: str, silent: bool) -> bool:
