@@ -3,7 +3,6 @@
 from appkit import agents, supervisor_tools
 from appkit.app import App, create_app
 from appkit.core import events
-from appkit.core.approval import Approval
 from appkit.core.caller import Caller
 from appkit.core.definition import AgentDefinition, PromptContext, create_agent
 from appkit.core.files import File
@@ -13,9 +12,9 @@ from appkit.core.messages import FileRef, Message, Source, Thread, ThreadSummary
 from appkit.core.model import Adapter, Finish, ModelRequest, RequestedCall
 from appkit.core.plugin import Plugin
 from appkit.core.policy import ApprovalPolicy, Limits, McpPolicy
-from appkit.core.results.documents import Documents
+from appkit.core.results.sources import Documents
 from appkit.core.store import ThreadStore
-from appkit.core.tools import RunContext, Tool, ToolContext, tool
+from appkit.core.tools import Approval, RunContext, Tool, ToolContext, tool
 from appkit.errors import (
     AppKitError,
     ConfigError,

@@ -7,8 +7,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from msgspec import Struct
 
-from appkit.core.approval import Approval, check_approval
-from appkit.core.tools import Effect, Tool, check_effect
+from appkit.core.tools import Approval, Effect, Tool, check_approval, check_effect
 from appkit.errors import ConfigError
 
 HostedKind = Literal["genie_space", "uc_function", "knowledge_assistant", "app", "uc_connection"]

@@ -5,8 +5,7 @@ from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
 from typing import Any
 
-from appkit.core.approval import Approval, check_approval
-from appkit.core.tools import Tool, under_rule
+from appkit.core.tools import Approval, Tool, check_approval, under_rule
 from appkit.errors import ConfigError, available
 
 HOSTING, SERVING = 1, 2  # the phases of Agents and Server

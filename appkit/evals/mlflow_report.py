@@ -13,8 +13,7 @@ from appkit.core.messages import now, now_ms
 from appkit.core.text import well_formed
 from appkit.errors import AppKitError
 from appkit.evals.results import EvalResult, Summary
-from appkit.tracing.assessments import Assessments
-from appkit.tracing.tracking import TrackingError, TrackingServer, split_trace_id
+from appkit.tracing.tracking import Assessments, TrackingError, TrackingServer, split_trace_id
 from appkit.workspace.client import Workspace
 
 RUNS = "/api/2.0/mlflow/runs"

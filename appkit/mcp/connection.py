@@ -13,7 +13,7 @@ from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, asynccontextmanager
 
 from appkit.concurrency.blocking import in_thread
-from appkit.concurrency.shared import Full, Shared
+from appkit.concurrency.resources import Full, Shared
 from appkit.core.history import OUTCOME_UNKNOWN
 from appkit.core.hosted import McpServer, Offer, Outage
 from appkit.core.results.conversion import Result

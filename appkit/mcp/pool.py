@@ -8,7 +8,7 @@ from functools import cache
 from yarl import URL
 
 from appkit.concurrency.blocking import in_thread
-from appkit.concurrency.shared import Shared
+from appkit.concurrency.resources import Shared
 from appkit.core.hosted import McpServer, ToolSource
 from appkit.core.policy import McpPolicy
 from appkit.errors import ConfigError

@@ -9,7 +9,7 @@ from mcp import types
 
 from appkit.core.files import File, signed_type
 from appkit.core.results.conversion import Result, for_model, name_by_type
-from appkit.core.results.documents import Documents
+from appkit.core.results.sources import Documents
 from appkit.core.text import MAX_RESULT_CHARS, from_json, to_json
 from appkit.net.sse import SseParser
 

@@ -15,8 +15,7 @@ from appkit.models.endpoint import DatabricksEndpoint, LocalEndpoint, UrlEndpoin
 from appkit.models.families import quirks_of
 from appkit.models.local import LocalServer
 from appkit.models.negotiation import Route
-from appkit.models.responses.agent import AgentDialect
-from appkit.models.responses.hosted import HostedToolsAdapter
+from appkit.models.responses.hosted import AgentDialect, HostedToolsAdapter
 from appkit.models.responses.request import ResponsesDialect
 from appkit.models.transport import TIMEOUT_MS, HttpAdapter
 from appkit.workspace.credentials import Credentials

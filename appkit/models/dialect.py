@@ -1,5 +1,9 @@
 """What a wire protocol must supply, and the parts that the protocols share."""
 
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any, NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
@@ -10,7 +14,6 @@ from appkit.core.model import Finish, ModelRequest
 from appkit.core.text import to_json, well_formed
 from appkit.core.tools import Toolset
 from appkit.models.families import Quirks
-from appkit.models.names import WireNames
 from appkit.models.schema import narrowed, simplify
 from appkit.models.thoughts import Piece
 from appkit.net.sse import Frame
@@ -19,6 +22,10 @@ Json = dict[str, Any]
 
 EMPTY_RESULT = "(no output)"
 EMPTY_MESSAGE = "(no input)"
+
+
+MAX_NAME_CHARS = 64
+_ACCEPTED = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
 
 
 class Reply(Protocol):
@@ -46,7 +53,7 @@ class Dialect(Protocol):
 class Functions(NamedTuple):
     """Tools as a model is shown them."""
 
-    names: WireNames
+    names: "WireNames"
     specs: list[Json]
 
 
@@ -78,3 +85,37 @@ def result_content(message: Message) -> str:
     if message.is_error:
         return to_json({"error": message.content})
     return message.content if message.content.strip() else EMPTY_RESULT
+
+
+class WireNames:
+    """Tool names as providers accept them: letters, digits, `_` and `-`, at most 64.
+
+    The mapping is one-to-one, and depends only on the names, not on their order.
+    """
+
+    def __init__(self, names: Iterable[str]) -> None:
+        wanted = {name: _readable(name) for name in names}
+        uses = Counter(wanted.values())
+        self._wire = {
+            name: wire if wire == name or uses[wire] == 1 else _hashed(name)
+            for name, wire in wanted.items()
+        }
+        self._ours = {wire: name for name, wire in self._wire.items()}
+
+    def wire(self, name: str) -> str:
+        """Return a tool's name for the provider, even if it is only in the history."""
+        return self._wire.get(name) or _readable(name)
+
+    def ours(self, wire: str) -> str:
+        return self._ours.get(wire, wire)
+
+
+def _readable(name: str) -> str:
+    wire = name.replace(".", "__")
+    return wire if _ACCEPTED.fullmatch(wire) else _hashed(name)
+
+
+def _hashed(name: str) -> str:
+    digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:8]
+    stem = re.sub(r"[^A-Za-z0-9_-]", "_", name.replace(".", "__"))[-(MAX_NAME_CHARS - 10) :]
+    return f"{stem if stem[:1].isalpha() else '_' + stem}_{digest}"

@@ -10,9 +10,9 @@ from appkit.core.results.spreadsheet import Batches
 from appkit.core.settings import env
 from appkit.core.tools import Tool, ToolContext, tool
 from appkit.errors import ConfigError
-from appkit.plugins.results import MAX_ROWS, table_result
 from appkit.plugins.sql import require_read_only
 from appkit.workspace import exports, statements
+from appkit.workspace.tables import MAX_ROWS, table_result
 
 WAREHOUSE_VARIABLE = "DATABRICKS_WAREHOUSE_ID"
 MAX_BYTES = 4 << 20  # of rows to fetch

@@ -18,8 +18,8 @@ from appkit.core.text import MAX_RESULT_CHARS, fitting, shorten, to_json
 from appkit.core.tools import Tool, ToolContext, tool
 from appkit.errors import ConfigError, ToolError, WorkspaceError
 from appkit.plugins.aliases import AliasedResource, check_aliases, tools_of
-from appkit.plugins.results import MAX_ROWS, table_result
 from appkit.workspace import exports, statements
+from appkit.workspace.tables import MAX_ROWS, table_result
 
 SPACE_VARIABLE = "DATABRICKS_GENIE_SPACE_ID"
 SCOPE = "genie"

@@ -8,7 +8,8 @@ from typing import Any, NotRequired, TypedDict
 
 import structlog
 
-from appkit.concurrency.shared import Shared
+from appkit.concurrency.resources import Shared
+from appkit.concurrency.shares import UserSemaphores
 from appkit.core.caller import Caller
 from appkit.core.files import Recipe
 from appkit.core.plugin import Plugin
@@ -16,10 +17,9 @@ from appkit.core.results.spreadsheet import Batches
 from appkit.core.text import MAX_RESULT_CHARS
 from appkit.core.tools import Tool, ToolContext, tool
 from appkit.errors import ConfigError, available
-from appkit.plugins.results import MAX_ROWS, table_result
-from appkit.plugins.semaphores import UserSemaphores
 from appkit.plugins.sql import require_read_only
 from appkit.workspace.postgres import PostgresAddress, load_driver
+from appkit.workspace.tables import MAX_ROWS, table_result
 
 log = structlog.get_logger()
 

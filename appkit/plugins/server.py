@@ -14,8 +14,8 @@ from appkit.core.settings import Settings, env
 from appkit.errors import ConfigError
 from appkit.web import connections, cors
 from appkit.web.application import web_application
-from appkit.web.client_files import client_routes
 from appkit.web.identity import ApiKey, choose_identity
+from appkit.web.pages import client_routes
 
 BACKLOG = 4096
 FLUSH_SECONDS = 0.25  # by then every run has ended, and only its last bytes are on their way

@@ -11,9 +11,8 @@ from appkit.core.definition import AgentDefinition
 from appkit.core.settings import env
 from appkit.errors import ConfigError, DefinitionError, available
 from appkit.registry.discovery import AGENTS, Project, discover
-from appkit.registry.linker import Linker
+from appkit.registry.linker import Linker, Resolver
 from appkit.registry.registry import Registry
-from appkit.registry.resolver import Resolver
 from appkit.registry.skills.library import SkillLibrary
 from appkit.registry.toolkits import by_name
 

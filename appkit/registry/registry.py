@@ -6,12 +6,11 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from itertools import chain
 
-from appkit.core.approval import Approval
 from appkit.core.definition import AgentDefinition
 from appkit.core.hosted import HostedTool, Offer, Outage, ToolSource
 from appkit.core.model import Adapter
 from appkit.core.output import Output
-from appkit.core.tools import RunContext, Tool, Toolset, under_rule
+from appkit.core.tools import Approval, RunContext, Tool, Toolset, under_rule
 from appkit.errors import RequestError
 from appkit.registry.prompt import with_servers
 from appkit.registry.skills.catalog import Catalog

@@ -5,10 +5,9 @@ from decimal import Decimal
 from typing import Any
 
 from appkit.core import notes
-from appkit.core.approval import BY_OTHERS_MS, Approval
 from appkit.core.arguments.parsing import read_arguments
 from appkit.core.messages import new_id, now, now_ms
-from appkit.core.tools import Tool
+from appkit.core.tools import BY_OTHERS_MS, Approval, Tool
 from appkit.errors import InvalidField, ToolError, Unavailable
 from appkit.logs import log
 from appkit.runtime.calls import checked_arguments, parsed

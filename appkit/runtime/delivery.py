@@ -18,8 +18,7 @@ from appkit.core.files import File, Recipe
 from appkit.core.hooks import screen_rows
 from appkit.core.messages import FileRef, Message
 from appkit.core.results.conversion import MAX_FILES_PER_CALL, Result
-from appkit.core.results.documents import documents_in, for_trace, numbered, source_of
-from appkit.core.results.sources import found_in
+from appkit.core.results.sources import documents_in, for_trace, found_in, numbered, source_of
 from appkit.core.results.spreadsheet import CSV
 from appkit.core.results.tables import Rows, ShownTable, json_in, tables_in
 from appkit.core.spans import Span

@@ -10,8 +10,7 @@ from appkit.core.messages import Outcome, thread_of
 from appkit.core.settings import env
 from appkit.logs import log
 from appkit.stores.books import Books, Vote
-from appkit.tracing.assessments import Assessments
-from appkit.tracing.tracking import TrackingError, TrackingServer
+from appkit.tracing.tracking import Assessments, TrackingError, TrackingServer
 from appkit.workspace.client import Workspace
 
 NAME = "user_feedback"

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from appkit.concurrency.workers import Workers
+from appkit.concurrency.shares import Workers
 from appkit.core.caller import Caller
 from appkit.core.files import File
 from appkit.core.hooks import Hooks

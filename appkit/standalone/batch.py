@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar, Unpack
 
 from msgspec import Meta
 
-from appkit.concurrency.workers import MAX_THREADS_PER_USER, Workers
+from appkit.concurrency.shares import MAX_THREADS_PER_USER, Workers
 from appkit.core.definition import AgentDefinition, check_type
 from appkit.core.messages import Usage
 from appkit.errors import AppKitError, ConfigError

@@ -13,7 +13,7 @@ from msgspec import structs
 from typing_extensions import TypeVar
 
 from appkit.concurrency.blocking import in_thread
-from appkit.concurrency.shared import Shared
+from appkit.concurrency.resources import Shared
 from appkit.core import history
 from appkit.core.caller import Caller
 from appkit.core.definition import AgentDefinition
@@ -28,10 +28,10 @@ from appkit.errors import ConfigError, available
 from appkit.mcp.pool import McpPool
 from appkit.registry.discovery import Found, Project
 from appkit.registry.folder import family_of, folders_of, root_of
+from appkit.registry.linker import Resolver
 from appkit.registry.loader import Loader
 from appkit.registry.options import AgentOptions
 from appkit.registry.registry import RegisteredAgent
-from appkit.registry.resolver import Resolver
 from appkit.runtime.answer import Answer, MadeCall
 from appkit.runtime.calls import calling
 from appkit.runtime.slots import Slot

@@ -11,7 +11,7 @@ from aiohttp.http import HttpProcessingError
 from appkit.concurrency.shares import Shares
 from appkit.core.settings import Settings
 from appkit.runtime.runs import Runs
-from appkit.web import chat, company, files, memories, status, threads
+from appkit.web import books, chat, files, memories, status, threads
 from appkit.web.bodies import MAX_BODY_BYTES
 from appkit.web.context import RUNS, SETTINGS
 from appkit.web.identity import IDENTITY, Identity, get_caller
@@ -19,7 +19,7 @@ from appkit.web.protocols import ag_ui, ai_sdk, completions, large_bodies, mcp, 
 from appkit.web.protocols.responses import routes as responses
 from appkit.web.replies import guard
 
-_BEFORE_OWN = chat, responses, threads, files, memories, company, status
+_BEFORE_OWN = chat, responses, threads, files, memories, books, status
 # An app may have a route or a page of its own at /models or /mcp, which comes before these.
 _AFTER_OWN = completions, resources, mcp, ag_ui, ai_sdk
 _ALSO_PAGES = "/models", "/models/{id}", "/mcp", "/agent/info"

@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from email.message import Message as EmailHeaders
 from email.utils import collapse_rfc2231_value
 from urllib.parse import quote
@@ -106,6 +106,30 @@ async def receive(request: web.Request) -> FileRef:
         raise web.HTTPRequestTimeout(text="The file did not arrive in time") from None
     except (ValueError, AssertionError, HttpProcessingError, web.RequestPayloadError):
         raise RequestError(f"The form is malformed, or ends early. {NO_FILE}") from None
+
+
+def url_of(request: web.Request, file: FileRef) -> str:
+    """Where a client can download a file. It is a full URL, as the client may be on another origin.
+
+    The headers can be forged, but the result goes only to whoever sent them.
+    """
+    scheme = request.headers.get("X-Forwarded-Proto", request.scheme).partition(",")[0]
+    host = request.headers.get("X-Forwarded-Host", request.host).partition(",")[0]
+    origin = f"{scheme}://{host}"
+    return f"{origin if origin.isascii() else ''}/api/agents/files/{file.id}"
+
+
+def described(request: web.Request, files: Sequence[FileRef]) -> list[dict[str, object]]:
+    return [
+        {
+            "id": f.id,
+            "name": f.name,
+            "mediaType": f.media_type,
+            "size": f.size,
+            "url": url_of(request, f),
+        }
+        for f in files
+    ]
 
 
 async def _next_file(form: MultipartReader) -> tuple[BodyPartReader, str] | None:

@@ -1,13 +1,26 @@
-"""The result of a query, whichever engine ran it."""
+"""The result of a query, whichever engine ran it, and how a tool shows it to a model.
+
+What the model gets is whole JSON, within the limit on a result, with no digit lost.
+"""
 
 import json
+import math
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
 import msgspec
 
-from appkit.core.results.tables import distinct
+from appkit.concurrency.blocking import in_thread
+from appkit.core.files import Recipe
+from appkit.core.results.conversion import Sampled
+from appkit.core.results.tables import NOTE_CHARS, ROWS_CUT, VALUES_CUT, distinct, shortened
+from appkit.core.text import MAX_RESULT_CHARS, fitting, to_json
+from appkit.errors import ToolError
+
+MAX_ROWS = 1000  # that a tool fetches to show to the model
+MAX_DEPTH = 32  # below which a value is left as JSON text
+MAX_EXACT_INTEGER = 2**53 - 1  # in JavaScript
 
 
 class Column(msgspec.Struct):
@@ -51,3 +64,55 @@ def _with_distinct_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _decoder = json.JSONDecoder(
     parse_float=_exact, parse_constant=str, object_pairs_hook=_with_distinct_keys
 )
+
+
+async def table_result(table: Table, recipe: Recipe, limit: int = MAX_RESULT_CHARS) -> Sampled:
+    """`columns` and `data`, and a `note` if anything was cut, in `limit` characters of JSON.
+
+    With `recipe`, the tool's `export` can fetch what was cut.
+    """
+    return await in_thread(_fit, table, recipe, limit)  # a cell may hold a million nested values
+
+
+def _fit(table: Table, recipe: Recipe, limit: int) -> Sampled:
+    room = limit - len(to_json(table.columns)) - NOTE_CHARS
+    rows = fitting(map(_plain_row, table.data), room)
+    notes = []
+    if table.data and not rows:
+        rows = shortened(_plain_row(table.data[0]), room)
+        notes.append(f"{VALUES_CUT} Select fewer columns, or parts of values.")
+    if table.truncated or len(rows) < len(table.data):
+        notes.append(
+            f"{ROWS_CUT.format(len(rows))}, and there are more. "
+            "Aggregate, filter or select fewer columns to see the rest."
+        )
+    if room < 0 or (table.data and not rows):
+        raise ToolError("The result has too many columns to show. Select fewer.")
+    fields = {
+        "columns": table.columns,
+        "data": rows,
+        **({"note": " ".join(notes)} if notes else {}),
+    }
+    return Sampled(fields, {("data",): recipe} if notes else {})
+
+
+def _plain_row(row: dict[str, Any]) -> dict[str, Any]:
+    return {name: _plain(cell) for name, cell in row.items()}
+
+
+def _plain(value: Any, depth: int = 0) -> Any:
+    """JSON's own types. A number that a reader of JSON would round becomes text."""
+    match value:
+        case None | str() | bytes():
+            return value
+        case int():
+            return value if abs(value) <= MAX_EXACT_INTEGER else str(value)
+        case float():
+            return value if math.isfinite(value) else str(value)
+        case Decimal():
+            return f"{value:f}" if abs(value.adjusted()) < 100 else str(value)
+        case list() | dict() if depth >= MAX_DEPTH:
+            return to_json(value)
+        case list():
+            return [_plain(item, depth + 1) for item in value]
+    return {name: _plain(item, depth + 1) for name, item in value.items()}

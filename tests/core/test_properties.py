@@ -13,7 +13,7 @@ from appkit.core.messages import ToolCall
 from appkit.core.tools import Toolset
 from appkit.errors import DefinitionError
 from appkit.models.chat.reply import ChatReply
-from appkit.models.names import WireNames
+from appkit.models.dialect import WireNames
 from appkit.net.sse import SseParser
 from appkit.registry import frontmatter
 from appkit.runtime import window

@@ -466,7 +466,7 @@ async def test_a_session_in_use_is_never_taken(legacy, serve, monkeypatch):
     await legacy.seen("tools/call")
 
     with monkeypatch.context() as impatient:
-        impatient.setattr("appkit.concurrency.shared.ROOM_SECONDS", 0)
+        impatient.setattr("appkit.concurrency.resources.ROOM_SECONDS", 0)
         refused = await client.as_user("bob").ask("mcp.s.t", approve=True)
     waiting = await client.as_user("bob").chat("mcp.s.slow")
     await waiting.until("response.output_item.done")

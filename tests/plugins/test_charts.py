@@ -14,7 +14,7 @@ from matplotlib.font_manager import fontManager
 from PIL import Image
 
 from appkit import Charts, ConfigError, Hooks, ToolError, create_agent, run_agent, tool
-from appkit.core.results import pictures
+from appkit.core.results import conversion
 from appkit.plugins import charts
 from appkit.plugins.charts import drawing
 from appkit.testing import ScriptedModel, call
@@ -53,7 +53,7 @@ def agent_of(model, rows=None, **options):
 def figures(monkeypatch):
     """Those that became pictures."""
     drawn = []
-    monkeypatch.setattr(drawing, "png_of", lambda f: drawn.append(f) or pictures.png_of(f))
+    monkeypatch.setattr(drawing, "png_of", lambda f: drawn.append(f) or conversion.png_of(f))
     return drawn
 
 

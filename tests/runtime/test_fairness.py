@@ -11,7 +11,7 @@ import pytest
 
 from appkit import Limits, MemoryThreadStore, tool
 from appkit.client import ApiError
-from appkit.concurrency import shares, workers
+from appkit.concurrency import shares
 from appkit.runtime import opening
 from appkit.testing import call
 from appkit.web import connections, threads
@@ -160,7 +160,7 @@ async def test_a_write_that_never_got_a_thread_is_said_not_to_have_run(serve):
         tool(release.wait, name="hang", effect="read"),
         tool(lambda: paid.append(1), name="pay"),
     ]
-    stuck = [call("hang")] * workers.MAX_THREADS_PER_USER
+    stuck = [call("hang")] * shares.MAX_THREADS_PER_USER
     client = await serve(
         agent(stuck, call("pay"), "Sorry.", tools=tools), limits=Limits(tool_call_timeout_ms=500)
     )

@@ -18,7 +18,7 @@ from appkit import (
     tool,
 )
 from appkit.client import ApiError, Chat, Client
-from appkit.concurrency import workers
+from appkit.concurrency import shares
 from appkit.core.events import Text, Thinking
 from appkit.core.model import Finish, RequestedCall
 from appkit.errors import ModelError
@@ -133,7 +133,7 @@ async def test_one_users_hung_threads_starve_nobody_else(start):
 
     assert all("timed out" in output for output in outputs(hung))
     assert outputs(other) == ["quick"]
-    assert started.count(True) <= workers.MAX_THREADS_PER_USER
+    assert started.count(True) <= shares.MAX_THREADS_PER_USER
 
 
 async def test_cancel_during_a_tool_frees_the_slot_and_pairs_every_call(start):

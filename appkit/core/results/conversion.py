@@ -1,6 +1,8 @@
 """From a tool's return value to text for the model, and to files for the user."""
 
 import io
+import sys
+import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -8,8 +10,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from appkit.core.files import File, Recipe, signed_type, with_suffix
-from appkit.core.results.documents import Document, Documents
-from appkit.core.results.pictures import is_picture, png_of
+from appkit.core.results.sources import Document, Documents
 from appkit.core.results.tables import Mask, Place, Rows, cut, cut_from_text, is_declared, rows_of
 from appkit.core.text import (
     MAX_RESULT_CHARS,
@@ -24,6 +25,12 @@ from appkit.core.values import Frame, TooDeep
 MAX_FILES_PER_CALL = 20
 
 Bytes = bytes | bytearray | memoryview | io.BytesIO
+
+
+DOTS_PER_INCH = 160
+MAX_SIDE_PIXELS = 6000
+
+matplotlib_lock = threading.RLock()  # all figures share its fonts and its caches
 
 
 class Result(NamedTuple):
@@ -106,7 +113,7 @@ def file_of(name: str, data: object, media_type: str | None = None) -> File:
         return File.of(name, well_formed(data).encode(), media_type)
     if isinstance(data, Bytes):
         return File.of(name, _bytes_of(data), media_type)
-    if is_picture(data):
+    if _is_picture(data):
         return File.of(with_suffix(name, "png"), png_of(data))
     table, columns = data, None
     if isinstance(data, dict) and is_declared(data):
@@ -134,10 +141,10 @@ def _without_files(value: Any, stem: str, files: list[File]) -> Any:
         return f"[The file {files[-1].name}]"
 
     def shown(item: object) -> object:
-        is_file = is_picture(item) or (isinstance(item, bytes) and signed_type(item))
+        is_file = _is_picture(item) or (isinstance(item, bytes) and signed_type(item))
         return moved(item) if is_file else item
 
-    if isinstance(value, Bytes) or is_picture(value):
+    if isinstance(value, Bytes) or _is_picture(value):
         return moved(value)
     if type(value) not in (list, tuple, dict) or len(value) > MAX_FILES_PER_CALL:
         return value
@@ -151,3 +158,39 @@ def _bytes_of(data: Bytes) -> bytes:
 def _is_table(value: object) -> bool:
     """A short list of records is plain data, which is not worth a file of its own."""
     return is_declared(value) or (hasattr(type(value), "columns") and bool(Frame.of(value)))
+
+
+def _is_picture(value: object) -> bool:
+    """Whether it is an image of Pillow or a figure of matplotlib. Neither is imported for this."""
+    pillow = sys.modules.get("PIL.Image")
+    return bool(pillow and isinstance(value, pillow.Image)) or _figure_of(value) is not None
+
+
+def png_of(picture: Any) -> bytes:
+    """Encode an image or a figure as a PNG. It blocks."""
+    file = io.BytesIO()
+    if (figure := _figure_of(picture)) is None:
+        fits = picture.mode in ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
+        (picture if fits else picture.convert("RGBA")).save(file, "PNG")
+        return file.getvalue()
+    with matplotlib_lock:
+        dpi = min(DOTS_PER_INCH, MAX_SIDE_PIXELS / max(figure.get_size_inches()))
+        try:
+            # Without a layout, long labels would run off the edge.
+            edges = None if figure.get_layout_engine() else "tight"
+            figure.savefig(file, format="png", dpi=dpi, bbox_inches=edges)
+        finally:
+            # pyplot keeps each figure until it is closed.
+            if pyplot := sys.modules.get("matplotlib.pyplot"):
+                pyplot.close(figure)
+    return file.getvalue()
+
+
+def _figure_of(value: Any) -> Any:
+    """pandas and seaborn return the axes or the grid that they drew on."""
+    if not (figures := sys.modules.get("matplotlib.figure")):
+        return None
+    if not any(k.__module__.startswith(("matplotlib.", "seaborn.")) for k in type(value).__mro__):
+        return None
+    figure = getattr(value, "figure", None)
+    return figure if isinstance(figure, getattr(figures, "Figure", ())) else None

@@ -1,10 +1,35 @@
-"""Which documents a text cites. A number that matches no document is no source."""
+"""The sources of an answer: the documents that a tool finds, and those that the answer cites.
 
+The model gets each document with a number. A number in the answer that matches none is no source.
+"""
+
+import json
 import re
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
-from appkit.core.messages import Message, Source
+from appkit.core.messages import Message, Source, as_title
+from appkit.core.text import MAX_RESULT_CHARS, fitting, plain, shorten, shown_part, to_json
+from appkit.core.values import simpler
+
+MAX_DOCUMENTS = 100
+MAX_URL_CHARS = 2000
+MIN_VALUE_CHARS = 200
+NOTE_CHARS = 300
+HOW_TO_CITE = "Cite each document that you use by its number, as in [{}], right after the claim."
+
+# What search indexes and retrieval libraries call them.
+_ALIASES = {
+    "text": ("text", "page_content", "content", "chunk_text", "chunk", "body"),
+    "title": ("title", "doc_title", "name", "file_name", "filename"),
+    "url": ("url", "doc_uri", "uri", "link", "source_url", "source", "path"),
+}
+_NUMBERED = re.compile(r'\{\s*"number"\s*:\s*([0-9]{1,9})\b')
+
+Document = dict[str, Any]
+
 
 MAX_RANGE = 20  # a longer one, such as [1-100], is an interval and no citation
 
@@ -19,6 +44,111 @@ _CODE_OR_CITATION = re.compile(
     rf"|【(?P<lenticular>{_NUMBERS})(?:†[^】\n]{{0,80}})?】",
     re.MULTILINE,
 )
+
+
+class Documents:
+    """What a search has found. The model gets them numbered, and is told to cite them.
+
+    Each is a text, or a record with `text` and perhaps `title`, `url` and other fields.
+    """
+
+    def __init__(self, documents: Iterable[object]) -> None:
+        if isinstance(documents, str | Mapping) or not isinstance(documents, Iterable):
+            raise TypeError('Documents takes a list, as in Documents([{"text": ...}]).')
+        self.documents = documents
+
+    def fitted(self, mask: Callable[[str], str]) -> tuple[list[Document], bool]:
+        """As many as a result holds, and whether there were more. The longest are cut first."""
+        found = [_document(d, mask) for d in islice(simpler(self.documents), MAX_DOCUMENTS + 1)]
+        chars, room = MAX_RESULT_CHARS, MAX_RESULT_CHARS - NOTE_CHARS
+        while True:
+            short = [_shortened(document, chars) for document in found[:MAX_DOCUMENTS]]
+            kept = fitting(short, room - len('"number":123456,') * len(short))
+            if len(kept) == len(short) or chars <= MIN_VALUE_CHARS:
+                return kept, len(kept) < len(found)
+            chars = chars * 4 // 5
+
+
+def numbered(documents: list[Document], has_more: bool, first: int) -> str:
+    """The text for the model."""
+    listed = [{"number": number, **fields} for number, fields in enumerate(documents, first)]
+    note = HOW_TO_CITE.format(first) if documents else "No document was found."
+    more = f" Only the first {len(documents)} are shown." if has_more else ""
+    return to_json({"documents": listed, "note": note + more})
+
+
+def documents_in(text: str, numbers: Iterable[int]) -> list[Document]:
+    """Those of these numbers that a result's text still has, as hooks have left them."""
+    found: dict[int, Document] = {}
+    position, wanted, decoder = 0, set(numbers), json.JSONDecoder()
+    while start := _NUMBERED.search(text, position):
+        number = int(start[1])
+        try:
+            document, position = decoder.raw_decode(text, start.start())
+        except (ValueError, RecursionError):  # the model still sees its number, and may cite it
+            document, position = {}, start.end()
+        if number in wanted:
+            found.setdefault(number, {**plain(document), "number": number})
+    return [*found.values()]
+
+
+def source_of(document: Document) -> Source:
+    """An address that is no web page, such as a volume's path, can still serve as the title."""
+    title, address = str(document.get("title") or ""), str(document.get("url") or "").strip()
+    url = address.replace(" ", "%20") if _is_web_page(address) else ""
+    if not (title or url) and "@" not in address:
+        title = address
+    return Source(document["number"], as_title(title), url)
+
+
+def for_trace(document: Document) -> dict[str, Any]:
+    """In the form that MLflow's judges read."""
+    about = {"doc_uri" if k == "url" else k: v for k, v in document.items() if k != "text"}
+    number = about.pop("number")
+    return {"id": str(number), "page_content": document.get("text", ""), "metadata": about}
+
+
+def _is_web_page(address: str) -> bool:
+    if len(address) > MAX_URL_CHARS or not address.isprintable() or "\\" in address:
+        return False
+    try:
+        parts = urlsplit(address)
+    except ValueError:
+        return False
+    return parts.scheme in ("http", "https") and bool(parts.hostname) and "@" not in parts.netloc
+
+
+def _document(given: object, mask: Callable[[str], str]) -> Document:
+    record = _fields(given)
+    if isinstance(about := record.get("metadata"), Mapping):  # as LangChain and MLflow have it
+        record = {**about, **{k: v for k, v in record.items() if k != "metadata"}}
+    # Fields are converted one by one, so that a long text cannot crowd out those after it.
+    fields = {str(k): shown_part(v, mask) for k, v in record.items() if v is not None}
+    texts = {name: value for name, value in fields.items() if isinstance(value, str)}
+    names = {
+        role: next((name for alias in aliases for name in texts if name.lower() == alias), None)
+        for role, aliases in _ALIASES.items()
+    }
+    others = [name for name in texts if name not in names.values()]
+    names["text"] = names["text"] or max(others, key=lambda name: len(texts[name]), default=None)
+    document = {
+        role: fields.pop(name) for role in ("title", "url", "text") if (name := names[role])
+    }
+    taken = {"number", "title", "url", "text"}
+    return document | {f"{k}_2" if k in taken else k: v for k, v in fields.items()}
+
+
+def _fields(given: object) -> Mapping[Any, Any]:
+    record = given if isinstance(given, Mapping) else plain(given)
+    return record if isinstance(record, Mapping) else {"text": record}
+
+
+def _shortened(document: Document, chars: int) -> Document:
+    """The URL may be longer than other values, because a part of one is of no use."""
+    return {
+        name: shorten(value, MAX_URL_CHARS if name == "url" else chars)
+        for name, value in document.items()
+    }
 
 
 class Citation(NamedTuple):

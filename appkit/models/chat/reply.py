@@ -14,8 +14,8 @@ from appkit.core.text import to_json
 from appkit.errors import ModelError
 from appkit.models.chat.details import Details
 from appkit.models.decoding import Broken, BufferLimits, ChunkDecoder, token_count
+from appkit.models.dialect import WireNames
 from appkit.models.families import Quirks, finish_reason
-from appkit.models.names import WireNames
 from appkit.models.thoughts import InlineThoughts, Piece
 from appkit.net.http import Refusal
 from appkit.net.sse import Frame

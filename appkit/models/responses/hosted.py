@@ -1,22 +1,26 @@
-"""The Supervisor API: a Responses endpoint that runs Databricks' hosted tools itself."""
+"""Services that run tools themselves, and take none of ours. Both speak the Responses protocol.
+
+- A serving endpoint that is itself an agent, such as a Knowledge Assistant.
+- The Supervisor API, which runs Databricks' hosted tools.
+"""
 
 from collections import Counter
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
 import msgspec
 import structlog
 
 from appkit.core.hosted import HostedTool
+from appkit.core.messages import Message
 from appkit.core.model import Finish, ModelEvent, ModelRequest, ServiceError, for_log
 from appkit.errors import ContextTooLong, ModelError
 from appkit.models.decoding import Broken
+from appkit.models.dialect import Json, WireNames
 from appkit.models.endpoint import Endpoint
 from appkit.models.families import Quirks
 from appkit.models.media import TEXT_ONLY
-from appkit.models.names import WireNames
 from appkit.models.negotiation import Route
-from appkit.models.responses.agent import spoken
 from appkit.models.responses.reply import Event, Item, ResponsesReply, reason_in
 from appkit.models.transport import HttpAdapter
 from appkit.net.http import Refusal
@@ -32,12 +36,41 @@ RETIRED = (
 _PREFIX = "Supervisor API error"
 
 
+class AgentDialect:
+    runs_tools = True
+
+    def __init__(self, model: str) -> None:
+        self._model = model
+
+    def encode(self, request: ModelRequest, quirks: Quirks) -> bytes:
+        system = [{"role": "system", "content": request.system}] if request.system else []
+        body = {"input": system + _spoken(request.messages), **request.params}
+        return msgspec.json.encode(body | {"stream": "no_streaming" not in quirks})
+
+    def reply(self, request: ModelRequest, quirks: Quirks) -> ResponsesReply:
+        return _AgentReply(self._model, WireNames(()))
+
+
+class _AgentReply(ResponsesReply):
+    def _take_item(self, item: Item) -> None:
+        if item.type == "mcp_approval_request":
+            raise ModelError("it asks to have a tool call of its own approved, which appkit cannot")
+        if item.type in ("message", "reasoning"):
+            super()._take_item(item)
+
+
+def _spoken(messages: Sequence[Message]) -> list[Json]:
+    """What the user and the assistant said, without tool calls and their results."""
+    said = [m for m in messages if m.role != "tool" and m.content.strip()]
+    return [{"role": message.role, "content": message.content} for message in said]
+
+
 class HostedToolsAdapter(HttpAdapter):
     OVERDUE = "no full answer within {} ms (timeout_ms)."
     hosts_tools = True
 
     def __init__(self, model: str, endpoint: Endpoint, timeout_ms: int) -> None:
-        super().__init__(model, [Route(endpoint, _Dialect(model))], TEXT_ONLY, timeout_ms)
+        super().__init__(model, [Route(endpoint, _SupervisorDialect(model))], TEXT_ONLY, timeout_ms)
 
     async def run(self, request: ModelRequest) -> AsyncGenerator[ModelEvent, None]:
         try:
@@ -58,14 +91,14 @@ class HostedToolsAdapter(HttpAdapter):
         return _as(error, ServiceError(text, f"{start}. {way_out}"))
 
 
-class _Dialect:
+class _SupervisorDialect:
     runs_tools = True
 
     def __init__(self, model: str) -> None:
         self._model = model
 
     def encode(self, request: ModelRequest, quirks: Quirks) -> bytes:
-        turns = spoken(request.messages)
+        turns = _spoken(request.messages)
         alone = [turn["role"] for turn in turns] == ["user"]
         body: dict[str, object] = {"model": self._model, "stream": True}
         body["input"] = turns[0]["content"] if alone else turns
@@ -76,10 +109,10 @@ class _Dialect:
         return msgspec.json.encode(body)
 
     def reply(self, request: ModelRequest, quirks: Quirks) -> ResponsesReply:
-        return _Reply(self._model)
+        return _SupervisorReply(self._model)
 
 
-class _Reply(ResponsesReply):
+class _SupervisorReply(ResponsesReply):
     def __init__(self, model: str) -> None:
         super().__init__(model, WireNames(()))
         self._kinds: Counter[str] = Counter()

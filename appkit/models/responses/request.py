@@ -15,10 +15,9 @@ from appkit.core.messages import Message, Reasoning
 from appkit.core.model import ModelRequest
 from appkit.core.text import to_json
 from appkit.models import prefixes
-from appkit.models.dialect import Json, functions_of, result_content, user_content
+from appkit.models.dialect import Json, WireNames, functions_of, result_content, user_content
 from appkit.models.families import Quirks
 from appkit.models.media import PDF_NAME, files_of, in_base64
-from appkit.models.names import WireNames
 from appkit.models.responses.reply import ResponsesReply, issuer
 
 MAX_ID_CHARS = 64

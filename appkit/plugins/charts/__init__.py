@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from appkit.concurrency.blocking import in_thread
+from appkit.concurrency.shares import UserSemaphores
 from appkit.core.definition import check_type
 from appkit.core.files import File
 from appkit.core.messages import Message
@@ -16,7 +17,6 @@ from appkit.core.results.conversion import Result
 from appkit.core.tools import Tool, ToolContext, tool
 from appkit.errors import ConfigError
 from appkit.plugins.charts.data import Chart, ChartRequest, Kind, chart_of, earlier_table, own_table
-from appkit.plugins.semaphores import UserSemaphores
 
 NO_FONT = (
     "The server has no font for some of its characters, which are drawn as boxes. Tell the user."

@@ -10,7 +10,7 @@ from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 from appkit.core.messages import Message
-from appkit.core.results.labels import label_of, may_hold_data
+from appkit.core.results.ids import may_hold_data, result_id_of
 from appkit.core.results.tables import ShownTable, json_in, rows_of, tables_in
 from appkit.core.text import shorten, to_json
 from appkit.errors import ToolError, available
@@ -113,11 +113,13 @@ def _captions(asked: ChartRequest) -> tuple[str, str, str]:
 
 def earlier_table(asked: ChartRequest, result_id: str, results: Sequence[Message]) -> ShownTable:
     """The result's first table with the wanted columns. A sub-agent's call stands for its own."""
-    named = [r for r in results if result_id.strip() in (label_of(r), r.tool_call_id)][-1:]
+    named = [r for r in results if result_id.strip() in (result_id_of(r), r.tool_call_id)][-1:]
     inner = [r for r in results if named and r.parent_call_id == named[0].tool_call_id]
     tables = [table for result in (*reversed(inner), *named) for table in _tables(result)]
     if not tables:
-        found = (f"{label_of(r)} ({', '.join(t.names)})" for r in results[::-1] for t in _tables(r))
+        found = (
+            f"{result_id_of(r)} ({', '.join(t.names)})" for r in results[::-1] for t in _tables(r)
+        )
         listed = "; ".join(shorten(each, 300) for each in islice(found, MAX_LISTED))
         raise ToolError(
             f"There is no result with rows and the id '{shorten(result_id, 100)}'. "

@@ -26,7 +26,7 @@ from matplotlib.patches import Patch
 from matplotlib.text import Text
 from matplotlib.ticker import Formatter, MaxNLocator
 
-from appkit.core.results.pictures import drawing, png_of
+from appkit.core.results.conversion import matplotlib_lock, png_of
 from appkit.plugins.charts.data import Chart
 
 WIDTH, HEIGHT = 9, 5  # inches
@@ -54,7 +54,7 @@ def draw(chart: Chart, fonts: Sequence[Path]) -> tuple[bytes, bool]:
     texts = [chart.title, chart.x_label, chart.y_label, *chart.notes]
     for series in chart.series:
         texts += [series.name, *(series.x if chart.scale == "category" else ())]
-    with drawing:
+    with matplotlib_lock:
         families, missing = _families_for("".join(_line(t, 200) for t in {*texts}), fonts)
         figure = _Drawing(chart, missing).figure
         for text in figure.findobj(Text):  # a price such as $5 is no formula

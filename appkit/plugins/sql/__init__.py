@@ -4,8 +4,8 @@ import threading
 from collections.abc import Iterator
 
 from appkit.concurrency.blocking import in_thread
+from appkit.concurrency.shares import UserSemaphores
 from appkit.errors import ToolError
-from appkit.plugins.semaphores import UserSemaphores
 from appkit.plugins.sql.classifier import check_read_only
 from appkit.plugins.sql.lexer import Dialect, Violation, outline
 

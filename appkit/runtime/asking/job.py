@@ -20,7 +20,7 @@ from appkit.core.model import (
     model_name,
     runs_tools,
 )
-from appkit.core.results.labels import labelled
+from appkit.core.results.ids import with_result_ids
 from appkit.core.spans import Span
 from appkit.core.text import result_text
 from appkit.core.tools import Toolset
@@ -92,7 +92,7 @@ class ModelJob(Job):
         run_id = context.recorder.log.opened.stream_id
         whole, size = self._conversation.for_model()
         if context.agent and context.agent.takes_result_ids:
-            whole, size = labelled(whole, context.recorder.log.results), None
+            whole, size = with_result_ids(whole, context.recorder.log.results), None
         budget = known = windows.budget(key, run_id)
         fits = size is not None and size <= budget
         messages, trimmed = (

@@ -6,7 +6,7 @@ from typing import Annotated
 from aiohttp import web
 from msgspec import Meta, Struct
 
-from appkit.concurrency.workers import Workers
+from appkit.concurrency.shares import Workers
 from appkit.errors import InvalidField
 from appkit.web.bodies import read_body
 from appkit.web.identity import get_caller

@@ -15,6 +15,7 @@ from appkit.core.notes import CallerTool
 from appkit.core.text import from_model_json
 from appkit.web.bodies import Id, Remark
 from appkit.web.context import path_id
+from appkit.web.files import url_of
 from appkit.web.protocols import ui_streams
 from appkit.web.protocols.client_messages import (
     BOUNDED,
@@ -24,7 +25,6 @@ from appkit.web.protocols.client_messages import (
     Name,
     role_of,
 )
-from appkit.web.protocols.file_links import url_of
 from appkit.web.protocols.large_bodies import Pausing, in_thread_if_large, large_body
 from appkit.web.protocols.submission import Submission, submit
 from appkit.web.protocols.ui_streams import ApprovalReply, Camel, Cursor, Kind, Payloads, UiEncoder

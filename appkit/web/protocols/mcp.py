@@ -24,10 +24,9 @@ from appkit.runtime.answer import Answer
 from appkit.runtime.runs import RunReader
 from appkit.web.bodies import check_text, read_body
 from appkit.web.context import agents_of
-from appkit.web.files import attachment
+from appkit.web.files import attachment, url_of
 from appkit.web.identity import get_caller
 from appkit.web.protocols.client_messages import ClientMessage
-from appkit.web.protocols.file_links import url_of
 from appkit.web.protocols.large_bodies import Spool
 from appkit.web.protocols.submission import Submission, submit
 from appkit.web.replies import Refusal, json_reply

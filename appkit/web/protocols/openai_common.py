@@ -14,9 +14,9 @@ from appkit.runtime.answer import Answer, MadeCall
 from appkit.runtime.runs import RunReader
 from appkit.web.bodies import Id, MlflowRunId
 from appkit.web.context import agents_of, supervisor_of
+from appkit.web.files import described
 from appkit.web.identity import get_caller
 from appkit.web.protocols.client_messages import ClientMessage
-from appkit.web.protocols.file_links import described
 from appkit.web.protocols.submission import Submission
 from appkit.web.replies import is_ai_sdk
 from appkit.web.sse import CUT_OFF, Payload

@@ -1,4 +1,4 @@
-"""The routes that a company runs the app by: the inbox, usage, the audit, erasure and feedback."""
+"""The routes of the books (the approvals inbox, usage, the audit and feedback), and of erasure."""
 
 from aiohttp import web
 

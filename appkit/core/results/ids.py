@@ -15,7 +15,7 @@ from appkit.core.messages import Message
 MAX_LISTED = 20  # of a sub-agent's results
 
 
-def label_of(result: Message) -> str:
+def result_id_of(result: Message) -> str:
     return f"r{crc32((result.tool_call_id or '').encode(errors='replace')):08x}"
 
 
@@ -23,19 +23,19 @@ def may_hold_data(result: Message) -> bool:
     return result.role == "tool" and not result.is_error and "{" in result.content[:200]
 
 
-def labelled(messages: Sequence[Message], results: Iterable[Message]) -> list[Message]:
+def with_result_ids(messages: Sequence[Message], results: Iterable[Message]) -> list[Message]:
     """`messages` for the model. `results` are the whole thread's, with those of sub-agents."""
     below: dict[str | None, list[str]] = defaultdict(list)  # by the call to a sub-agent
     for result in results:
         if result.parent_call_id:
-            own = [label_of(result)] if may_hold_data(result) else []
+            own = [result_id_of(result)] if may_hold_data(result) else []
             below[result.parent_call_id] += below.get(result.tool_call_id) or own
 
     def shown(message: Message) -> Message:
-        if labels := below.get(message.tool_call_id):
-            heading = f"Ids of this agent's results, in order: {', '.join(labels[-MAX_LISTED:])}"
+        if ids := below.get(message.tool_call_id):
+            heading = f"Ids of this agent's results, in order: {', '.join(ids[-MAX_LISTED:])}"
         elif may_hold_data(message):
-            heading = f"Result id: {label_of(message)}"
+            heading = f"Result id: {result_id_of(message)}"
         else:
             return message
         return replace(message, content=f"[{heading}]\n{message.content}")
