@@ -1,7 +1,7 @@
 """The contract between the loop and a model."""
 
 from collections.abc import AsyncGenerator, Coroutine, Mapping, Sequence
-from typing import Any, Literal, Protocol, runtime_checkable
+from typing import Any, Literal, Protocol, TypeVar, runtime_checkable
 
 from msgspec import Struct
 
@@ -11,6 +11,10 @@ from appkit.core.hosted import HostedTool
 from appkit.core.messages import Message, Reasoning, Usage
 from appkit.core.tools import Toolset
 from appkit.errors import ModelError
+
+E = TypeVar("E")
+
+EVENTS_RULE = "must yield Text, Thinking or Retrying, and Finish last"
 
 FinishReason = Literal["stop", "length", "content_filter"]
 
@@ -98,16 +102,25 @@ def events_of(adapter: Adapter, request: ModelRequest) -> AsyncGenerator[ModelEv
     raise _misbehaves(adapter, "its run() is not an async generator")
 
 
-def checked_finish(adapter: Adapter, event: object) -> Finish:
-    if not isinstance(event, Finish):
-        raise _misbehaves(adapter, f"it yielded a {type(event).__name__}")
-    if not isinstance(event.usage, Usage):
-        raise _misbehaves(adapter, "Finish.usage is not a Usage")
-    if not all(isinstance(getattr(call, "arguments", None), str) for call in event.calls):
-        raise _misbehaves(adapter, "each of Finish.calls needs its arguments as JSON text")
+def fault_in(event: object) -> str | None:
+    """Say what is wrong with an event that an adapter or a hook has yielded, if anything is."""
+    if isinstance(event, Text | Thinking):
+        return None if isinstance(event.text, str) else f"{type(event).__name__}.text is not a str"
+    if not isinstance(event, ModelEvent):
+        return f"it yielded a {type(event).__name__}"
+    if isinstance(event, Finish):
+        if not isinstance(event.usage, Usage):
+            return "Finish.usage is not a Usage"
+        if not all(isinstance(getattr(call, "arguments", None), str) for call in event.calls):
+            return "each of Finish.calls needs its arguments as JSON text"
+    return None
+
+
+def checked(adapter: Adapter, event: E) -> E:
+    if fault := fault_in(event):
+        raise _misbehaves(adapter, fault)
     return event
 
 
 def _misbehaves(adapter: Adapter, problem: str) -> ModelError:
-    rule = "must yield Text, Thinking or Retrying, and Finish last"
-    return ModelError(f"The adapter {model_name(adapter)} {rule}, but {problem}.")
+    return ModelError(f"The adapter {model_name(adapter)} {EVENTS_RULE}, but {problem}.")

@@ -103,15 +103,16 @@ class OpenAIAdapter(HttpAdapter):
         protocol: WireProtocol | None = None,
         timeout_ms: int = TIMEOUT_MS,
     ) -> None:
-        if base_url is None:  # the environment's key is for the environment's server alone
+        if from_environment := base_url is None:  # its key is for its own server alone
             base_url, api_key = env("OPENAI_BASE_URL"), api_key or env("OPENAI_API_KEY")
             if not (base_url or api_key):
                 raise ConfigError(f"openai:{model} needs OPENAI_API_KEY or OPENAI_BASE_URL.")
         base = URL(base_url or "https://api.openai.com/v1")
         if base.scheme not in ("http", "https"):
-            raise ConfigError("OPENAI_BASE_URL must start with http:// or https://.")
+            setting = "OPENAI_BASE_URL" if from_environment else "base_url"
+            raise ConfigError(f"{setting} must start with http:// or https://.")
         chat, responses = (
-            UrlEndpoint((base / path).with_query(base.query), api_key)
+            UrlEndpoint(base, path, api_key, from_environment)
             for path in ("chat/completions", "responses")
         )
         routes = [

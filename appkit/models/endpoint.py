@@ -1,5 +1,6 @@
 """Where a model is served, and what its refusals mean for the developer."""
 
+import re
 from functools import lru_cache
 from typing import Protocol
 
@@ -37,6 +38,8 @@ class DatabricksEndpoint:
         return _with_path(login.host, self._path), login.headers
 
     def advice(self, refusal: Refusal) -> str:
+        if refusal.status == 404 and not refusal.code:  # Databricks' own errors have one
+            return f"Check DATABRICKS_HOST, and the name in {MODEL_SETTINGS}."
         if refusal.status == 404:
             return f"Check the name in {MODEL_SETTINGS}."
         if refusal.status == 401:
@@ -54,16 +57,32 @@ class DatabricksEndpoint:
 
 
 class UrlEndpoint:
-    def __init__(self, url: URL, api_key: str | None) -> None:
+    def __init__(self, base: URL, path: str, api_key: str | None, from_environment: bool) -> None:
+        url = (base / path).with_query(base.query)
         self._address = url, {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self._base_path, self._path = base.path.rstrip("/"), path
+        self._url_setting, self._key_setting = (
+            ("OPENAI_BASE_URL", "OPENAI_API_KEY") if from_environment else ("base_url", "api_key")
+        )
 
     async def address(self) -> Address:
         return self._address
 
     def advice(self, refusal: Refusal) -> str:
+        """It never quotes the URL, which may hold a secret."""
+        setting = self._url_setting
         if refusal.status in (401, 403):
-            return "Check OPENAI_API_KEY."
-        return "Check the model's name and OPENAI_BASE_URL." if refusal.status == 404 else ""
+            return f"Check {self._key_setting}."
+        if 300 <= refusal.status < 400:
+            return f"Redirects are not followed. Set {setting} to where this one leads."
+        if refusal.status not in (404, 405):
+            return ""
+        if route := re.search(r"/(chat/completions|responses|models)$", self._base_path):
+            return f"Remove {route[0]} from the end of {setting}."
+        if re.search(r"\bmodel(?![a-z])", f"{refusal.code} {refusal.message}", re.IGNORECASE):
+            return f"Check the model's name, and that {setting} names the server that has it."
+        fix = "Check its path" if self._base_path else "Most servers need /v1 at its end"
+        return f"The server has no /{self._path} under {setting}. {fix}."
 
 
 class LocalEndpoint:

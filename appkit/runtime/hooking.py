@@ -2,14 +2,14 @@
 
 import asyncio
 import inspect
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any
 
 from appkit.core.hooks import Hooks, overriding
 from appkit.core.messages import Outcome
-from appkit.core.model import ModelEvent, ModelRequest
+from appkit.core.model import EVENTS_RULE, Finish, ModelEvent, ModelRequest, fault_in
 from appkit.core.text import well_formed
 from appkit.core.tools import RunContext, ToolContext
 from appkit.errors import AppKitError, HookFailed, Refused
@@ -47,7 +47,7 @@ async def through_model_hooks(
         return events
 
     def around(hook: Any, call: Asking, request: ModelRequest) -> Any:
-        return start(hook, ctx, request, call)
+        return start(_checked_events, hook, start(hook, ctx, request, call))
 
     async with AsyncExitStack() as stack:
         call: Asking = partial(start, ask)
@@ -60,6 +60,19 @@ async def through_model_hooks(
             raise
         except Exception as error:
             raise report_hook(error) from None
+
+
+async def _checked_events(hook: Any, events: AsyncIterator[Any]) -> AsyncIterator[ModelEvent]:
+    fault: str | None = "it ended without Finish"
+    async for event in events:
+        if wrong := fault_in(event):
+            fault = wrong
+            break
+        if isinstance(event, Finish):
+            fault = None
+        yield event
+    if fault:
+        raise HookFailed(f"A hook failed: {hook.__qualname__} {EVENTS_RULE}, but {fault}.")
 
 
 def through_tool_hooks(

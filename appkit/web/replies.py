@@ -112,7 +112,7 @@ def guard(
             if error.content_type != "text/plain":  # a route of the user's has made its own body
                 raise
             headers = {k: v for k, v in error.headers.items() if not k.startswith("Content-")}
-            refusal = Refusal(error.status, error.text or "", None, headers)
+            refusal = Refusal(error.status, _explained(error, request), None, headers)
         except (web.HTTPException, ConnectionError):
             raise
         except Exception as error:
@@ -122,6 +122,14 @@ def guard(
         return shapes.get(request.match_info.handler, our_error)(request, refusal)
 
     return middleware
+
+
+def _explained(error: web.HTTPError, request: web.Request) -> str:
+    """The error's text. For a client of OpenAI's with a wrong base URL, it gives the right one."""
+    is_unrouted = error is request.match_info.http_exception
+    if is_unrouted and request.method == "POST" and request.path.endswith(_OPENAI_CALLS):
+        return f"There is no route {request.path}. The base URL is this app's origin and /v1."
+    return error.text or ""
 
 
 def _refusal(error: Exception, production: bool, request: web.Request) -> Refusal:

@@ -1,10 +1,11 @@
 """Your own code around messages, model calls and tool calls."""
 
 import asyncio
+import re
 
 import pytest
 
-from appkit import Hooks, Refused, ToolContext, run_agent, tool
+from appkit import Finish, Hooks, Refused, ToolContext, create_agent, run_agent, tool
 from appkit.client import ApiError
 from appkit.core.events import Text
 from appkit.testing import call
@@ -159,6 +160,38 @@ async def test_an_answer_that_a_hook_does_not_pass_is_not_shown(serve, logs, err
 
     assert (chat.status, chat.reason) == ending
     assert CARD not in f"{chat.events}{await client.thread(chat.thread_id)}{logs}"
+
+
+@pytest.mark.parametrize(
+    ("wrong", "fault"),
+    [
+        (["Hi", Finish()], "it yielded a str"),
+        ([Text(None), Finish()], "Text.text is not a str"),
+        ([Finish(usage=3)], "Finish.usage is not a Usage"),
+        ([Text("Hi")], "ended without Finish"),
+    ],
+)
+async def test_whoever_yields_the_wrong_thing_is_blamed_for_it(serve, wrong, fault):
+    class Sloppy(Hooks):
+        async def around_model(self, ctx, request, call):
+            for event in wrong:
+                yield event
+
+    class Broken:
+        async def run(self, request):
+            for event in wrong:
+                yield event
+
+    agents = {
+        "hook": agent("Fine.", hooks=[Sloppy()]),
+        "adapter": create_agent(instructions="", model=Broken()),
+    }
+    client = await serve(agents, hooks=[Diary("innocent", [])])
+
+    of_hook, of_adapter = [(await client.ask("Go", agent=name)).error for name in agents]
+
+    assert re.fullmatch(rf"A hook failed: \S*Sloppy\.around_model must yield .*{fault}\.", of_hook)
+    assert re.fullmatch(rf"The adapter Broken .*{fault}\.", of_adapter)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from appkit.core.model import (
     Finish,
     ModelEvent,
     ModelRequest,
-    checked_finish,
+    checked,
     model_name,
 )
 from appkit.core.spans import Span
@@ -90,9 +90,9 @@ class ModelCall:
                 elif isinstance(event, FellBack):
                     self._fall_back(event, request)
                 else:
-                    finish = checked_finish(self._agent.adapter, event)
+                    finish = checked(self._agent.adapter, event)
         if finish is None:
-            raise ModelError(f"The adapter {self.model} ended without Finish.")
+            raise self._unfinished()
         span, self._span, self.spent = self._span, None, self.spent or finish.usage
         self.model = finish.model or self.model
         span.end({"content": self.text, "tool_calls": finish.calls}, usage=finish.usage)
@@ -129,8 +129,15 @@ class ModelCall:
 
     async def _counted_events(self, request: ModelRequest) -> AsyncGenerator[ModelEvent, None]:
         """Count the tokens of every request, even if a hook drops the reply or asks twice."""
+        finished = False
         async with aclosing(self._from_model(request)) as events:
             async for event in events:
-                if isinstance(event, Finish):
-                    self.spent = event.usage + (self.spent or Usage())
+                # Checked before the hooks see it, or they would be blamed for passing it on.
+                if isinstance(event := checked(self._agent.adapter, event), Finish):
+                    self.spent, finished = event.usage + (self.spent or Usage()), True
                 yield event
+        if not finished:
+            raise self._unfinished()
+
+    def _unfinished(self) -> ModelError:
+        return ModelError(f"The adapter {self.model} ended without Finish.")
