@@ -6,6 +6,8 @@ since encoding or copying a large value holds the GIL.
 """
 
 import asyncio
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import asynccontextmanager
 from time import perf_counter
 from weakref import WeakValueDictionary
 
@@ -30,3 +32,41 @@ async def give_way() -> None:
         loop.call_later(min(2 * (perf_counter() - started), MAX_REST_SECONDS), turn.release)
 
     loop.call_soon(rest)
+
+
+async def rest_after(work: Awaitable[None]) -> None:
+    """Wait for heavy work that is done off the loop, and then as long again.
+
+    Those whom it has held up can then finish before the caller's next piece.
+    """
+    started = perf_counter()
+    await work
+    await asyncio.sleep(min(perf_counter() - started, MAX_REST_SECONDS))
+
+
+class Lane:
+    """Lets one piece of work at a time load something that others need too, such as a database.
+
+    While more is waiting, each piece is followed by a rest as long as itself. So a crowd leaves
+    half of the time to others, and work that comes alone is not slowed.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._waiting = asyncio.Lock(), 0
+
+    @asynccontextmanager
+    async def turn(self) -> AsyncIterator[None]:
+        self._waiting += 1
+        try:
+            await self._lock.acquire()
+        finally:
+            self._waiting -= 1
+        started = perf_counter()
+        try:
+            yield
+        finally:
+            if self._waiting:
+                rest = min(perf_counter() - started, MAX_REST_SECONDS)
+                asyncio.get_running_loop().call_later(rest, self._lock.release)
+            else:
+                self._lock.release()

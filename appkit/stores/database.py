@@ -63,3 +63,6 @@ class Database(Protocol):
 
     async def write_large(self, size: int, *statements: Statement) -> None:
         """Write about `size` bytes, and do the work that would else fall to another's commit."""
+
+    async def reclaim(self) -> None:
+        """Make the room that deleted files took free for new ones. It may take long."""

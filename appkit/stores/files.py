@@ -5,15 +5,16 @@ Invariants:
 - A file that no thread holds has an `expires_at`. So whatever a crash leaves behind is swept away.
   One that is to be deleted now is "condemned": its `expires_at` is 0, and nothing can revive it.
 - Its `weight` changes in the same transaction as its user's count of stored bytes.
-- However many large files are on their way, the database has one of their chunks to write and two
-  to read. So any other statement waits behind no more than that.
+- However many large files are on their way, the database has one of their chunks to write and one
+  to read, and rests after each. It has two of the small statements that requests for files make.
+  So a turn's statements wait behind no more than that, and find a free connection.
 """
 
 import asyncio
 import math
 from collections import OrderedDict
 from collections.abc import AsyncIterable, AsyncIterator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from time import monotonic
 
@@ -21,6 +22,7 @@ import msgspec
 from msgspec.structs import replace
 
 from appkit.concurrency.chores import Chore
+from appkit.concurrency.pacing import Lane
 from appkit.concurrency.shares import Shares
 from appkit.core.files import CHUNK_BYTES, File, FileGone, Recipe
 from appkit.core.messages import FileRef, Message, now_ms, timestamp
@@ -29,15 +31,16 @@ from appkit.core.text import to_json
 from appkit.errors import AppKitError
 from appkit.logs import log
 from appkit.stores import timing
-from appkit.stores.database import Database, Statement, Unmet, may, must
+from appkit.stores.database import Database, Rows, Statement, Unmet, may, must
 from appkit.stores.quota import Quota, StorageFull
 
 ROW_BYTES = 256  # what a file weighs beside its content, so that tiny ones are not free
 TRANSFERS_PER_USER = 4  # at once, in each direction
 SMALL_BYTES = 64 << 10  # no more than a message may have, so it need not wait behind large files
-READS_AT_ONCE = 2
+SMALL_AT_ONCE, SMALL_WAIT_SECONDS = 2, 1.0
 START_GAP_SECONDS = 0.01
 CHUNKS_PER_DELETE = 2
+RECLAIM_SECONDS = 10  # after a deletion, so that one pass serves many
 CLOCK_SKEW_SECONDS = 3600  # between this machine and a thread store of the user's
 FILES_PER_SWEEP = 100
 MAX_LENT_BYTES = 256 << 20
@@ -64,12 +67,13 @@ _REFUND = """UPDATE stored_bytes SET bytes = bytes - COALESCE(
 class FileStore:
     def __init__(self, database: Database, quota: Quota, outside: ThreadStore | None) -> None:
         """`outside` is the thread store, if it does not commit together with `database`."""
-        self.sweeping = Chore(self._sweep)
+        self.sweeping, self.reclaiming = Chore(self._sweep), Chore(database.reclaim)
         self.uploads = Shares(TRANSFERS_PER_USER, "uploads")
         self.downloads = Shares(TRANSFERS_PER_USER, "downloads")
         self.lent = LentFiles()
         self._database, self._quota, self._outside = database, quota, outside
-        self._writing, self._reading = asyncio.Lock(), asyncio.Semaphore(READS_AT_ONCE)
+        self._writing, self._reading = Lane(), Lane()
+        self._small = asyncio.Semaphore(SMALL_AT_ONCE)
         self._starting = asyncio.Lock()
 
     async def wait_to_start(self, size: int | None) -> None:
@@ -114,7 +118,7 @@ class FileStore:
     async def get(self, user_id: str, file_id: str) -> File | None:
         query = f"""SELECT name, media_type, size, recipe FROM files
             WHERE {_OWNED} AND whole AND (expires_at IS NULL OR expires_at > $3)"""
-        for *facts, recipe in await self._database.read(query, file_id, user_id, now_ms()):
+        for *facts, recipe in await self._select(0, query, file_id, user_id, now_ms()):
             ref = FileRef(file_id, *facts)
             content = partial(self._read, user_id, ref)
             return File(ref, content, recipe and msgspec.json.decode(recipe), is_stored=True)
@@ -129,7 +133,7 @@ class FileStore:
         was_lent = self.lent.discard(user_id, file_id)
         unsent = f"{_CONDEMN} {_OWNED} AND expires_at IS NOT NULL"
         try:
-            await self._database.write(must(unsent, file_id, user_id))
+            await self._write(0, must(unsent, file_id, user_id))
         except Unmet:
             return was_lent
         await self._delete(user_id, file_id)
@@ -188,20 +192,32 @@ class FileStore:
         raise StorageFull(limit)
 
     async def _write(self, size: int, *statements: Statement) -> None:
-        """Large writes go one at a time."""
         if size <= SMALL_BYTES:
-            await self._database.write(*statements)
-            return
-        async with self._writing:
-            await self._database.write_large(size, *statements)
+            async with self._among_few():
+                await self._database.write(*statements)
+        else:
+            async with self._writing.turn():
+                await self._database.write_large(size, *statements)
+
+    async def _select(self, size: int, query: str, *values: object) -> Rows:
+        async with self._among_few() if size <= SMALL_BYTES else self._reading.turn():
+            return await self._database.read(query, *values)
+
+    @asynccontextmanager
+    async def _among_few(self) -> AsyncIterator[None]:
+        """It waits only so long, or in an outage each caller would sit out all earlier timeouts."""
+        async with AsyncExitStack() as place:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(SMALL_WAIT_SECONDS):
+                    await place.enter_async_context(self._small)
+            yield
 
     async def _read(self, user_id: str, ref: FileRef) -> AsyncIterator[bytes]:
         query = f"""SELECT data, size FROM files JOIN file_chunks ON file_id = id
             WHERE {_OWNED} AND whole AND position = $3"""
         position, size = 0, 1
         while position * CHUNK_BYTES < size:
-            async with self._reading if (ref.size or 0) > SMALL_BYTES else nullcontext():
-                rows = await self._database.read(query, ref.id, user_id, position)
+            rows = await self._select(ref.size or 0, query, ref.id, user_id, position)
             if not rows:
                 raise FileGone(ref.name)
             position, size = position + 1, rows[0][1] or 0
@@ -209,9 +225,8 @@ class FileStore:
 
     async def _delete(self, user_id: str, file_id: str) -> None:
         """A few chunks a commit, so that nobody waits long behind it."""
-        [[last]] = await self._database.read(
-            "SELECT COALESCE(max(position), 0) FROM file_chunks WHERE file_id = $1", file_id
-        )
+        query = "SELECT COALESCE(max(position), 0) FROM file_chunks WHERE file_id = $1"
+        [[last]] = await self._select(0, query, file_id)
         tail = "DELETE FROM file_chunks WHERE file_id = $1 AND position >= CAST($2 AS INTEGER)"
         size = CHUNKS_PER_DELETE * CHUNK_BYTES  # SQLite may overwrite what it deletes
         for start in range(last - CHUNKS_PER_DELETE, 0, -CHUNKS_PER_DELETE):
@@ -223,6 +238,7 @@ class FileStore:
                 may(_REFUND, file_id, user_id),
                 must("DELETE FROM files WHERE id = $1", file_id),
             )
+        self.reclaiming.within(RECLAIM_SECONDS)
 
     async def _sweep(self) -> float | None:
         """It sleeps until the next file expires, so an idle database is asked nothing."""

@@ -85,7 +85,7 @@ class Ledger:
     async def __aenter__(self) -> Self:
         self._chores = AsyncExitStack()
         chores = self._renewing, self._sharing, self._watching, self.quota.writing
-        for chore in *chores, self.files.sweeping, self.files.lent.sweeping:
+        for chore in *chores, self.files.sweeping, self.files.reclaiming, self.files.lent.sweeping:
             await self._chores.enter_async_context(chore)
         return self
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
@@ -19,10 +19,13 @@ from appkit.workspace.postgres import CONNECT_SECONDS, PostgresAddress, load_dri
 if TYPE_CHECKING:
     import asyncpg
 
+    Pool: TypeAlias = asyncpg.Pool[asyncpg.Record]
     Connection: TypeAlias = asyncpg.pool.PoolConnectionProxy[asyncpg.Record]
 
 POOL_SIZE = 8
+BULK_POOL_SIZE = 2  # for large writes, so that they take no open connection from a turn
 OPERATION_SECONDS = CONNECT_SECONDS + 5
+VACUUM_SECONDS = 3600
 # SQLSTATE classes that blame the statement (its data, a constraint, its rights), not the service.
 _NO_OUTAGE = ("22", "23", "42")
 
@@ -81,7 +84,8 @@ class Postgres:
             alive="(instance <> '' AND expires_at > now())",
             lock_user="SELECT pg_advisory_xact_lock(hashtextextended($1, 0))",
         )
-        self._pool: asyncpg.Pool[asyncpg.Record] | None = None
+        self._pool: Pool | None = None
+        self._bulk_pool: Pool | None = None
         self._reachable = True
 
     async def open(self, address: PostgresAddress, schema: str) -> None:
@@ -95,6 +99,7 @@ class Postgres:
                 "SET default_transaction_isolation = 'read committed';"
                 # Or else large uploads pile up unflushed, and the next checkpoint stalls the disk.
                 "SET backend_flush_after = '256kB';"
+                "SET vacuum_cost_delay = '2ms';"  # as slowly as autovacuum
                 f"SET idle_in_transaction_session_timeout = {timing.LEASE_SECONDS * 1000:.0f}"
             )
 
@@ -111,15 +116,16 @@ class Postgres:
         )
         self.instance = new_id()
         self._pool = await address.open_pool(POOL_SIZE, init=prepare, reset=keep_settings)
+        self._bulk_pool = await address.open_pool(BULK_POOL_SIZE, init=prepare, reset=keep_settings)
 
     async def close(self) -> None:
-        pool, self._pool = self._pool, None
-        if pool:
+        pools, self._pool, self._bulk_pool = (self._pool, self._bulk_pool), None, None
+        for pool in filter(None, pools):
             with suppress(TimeoutError):  # upon which it drops its connections
                 await asyncio.wait_for(pool.close(), 1)
 
     async def migrate(self, schema: str) -> None:
-        async with self._connection() as connection:
+        async with self._connection(self._pool) as connection:
             encoding = await connection.fetchval("SHOW server_encoding")
             if encoding != "UTF8":
                 raise ConfigError(
@@ -137,14 +143,26 @@ class Postgres:
             await connection.execute("COMMIT")
 
     async def read(self, sql: str, *values: object) -> Rows:
-        async with self._connection() as connection:
+        async with self._connection(self._pool) as connection:
             return await connection.fetch(sql, *values)  # type: ignore[return-value]
 
-    async def write(self, *statements: Statement) -> None:
+    def write(self, *statements: Statement) -> Awaitable[None]:
+        return self._write(self._pool, statements)
+
+    async def write_large(self, size: int, *statements: Statement) -> None:
+        """PostgreSQL makes its checkpoints in a process of its own."""
+        await self._write(self._bulk_pool, statements)
+
+    async def reclaim(self) -> None:
+        """Unlike autovacuum, this flushes as it goes. Or the next checkpoint would stall all."""
+        async with self._connection(self._bulk_pool, VACUUM_SECONDS) as connection:
+            await connection.execute("VACUUM (SKIP_LOCKED) file_chunks")
+
+    async def _write(self, pool: "Pool | None", statements: Sequence[Statement]) -> None:
         unmet, data = None, list[bytes | None]()
         rows = [_as_text(statement, data) for statement in statements]
         try:
-            async with self._connection() as connection:
+            async with self._connection(pool) as connection:
                 try:
                     await connection.execute("SELECT transact($1, $2)", rows, *data or [None])
                 except self._refusal as error:
@@ -158,10 +176,6 @@ class Postgres:
             raise unmet
         self.writable = True
 
-    async def write_large(self, size: int, *statements: Statement) -> None:
-        """PostgreSQL makes its checkpoints in a process of its own."""
-        await self.write(*statements)
-
     async def is_at(self, address: PostgresAddress) -> bool:
         """Whether `address` leads to this database, or to a replica or a copy of it."""
         [[mark]] = await self.read("SELECT obj_description('threads'::regclass, 'pg_class')")
@@ -173,11 +187,13 @@ class Postgres:
             await other.close()
 
     @asynccontextmanager
-    async def _connection(self) -> AsyncIterator["Connection"]:
-        if self._pool is None:
+    async def _connection(
+        self, pool: "Pool | None", seconds: float | None = None
+    ) -> AsyncIterator["Connection"]:
+        if pool is None:
             raise Unavailable("The thread store is closed.")
         try:
-            async with asyncio.timeout(OPERATION_SECONDS), self._pool.acquire() as connection:
+            async with asyncio.timeout(seconds or OPERATION_SECONDS), pool.acquire() as connection:
                 try:
                     yield connection
                 except BaseException:

@@ -239,12 +239,15 @@ _CHUNKS = """CREATE TABLE file_chunks (
 # A checkpoint flushes each table to disk in one go, and all commits wait behind that. With all
 # files in a single table, that takes as long as writing the whole of `shared_buffers`.
 _PARTS = 32
+# `Postgres.reclaim` vacuums them. Autovacuum steps in only once a part has 500 MB of dead rows.
+_LATE_AUTOVACUUM = """toast.autovacuum_vacuum_threshold = 250000,
+    toast.autovacuum_vacuum_insert_threshold = -1"""
 _POSTGRES_CHUNKS = [
     f"{_CHUNKS} PARTITION BY HASH (file_id)",
     "ALTER TABLE file_chunks ALTER data SET STORAGE EXTERNAL",  # most files are compressed already
     *(
         f"""CREATE TABLE file_chunks_{part} PARTITION OF file_chunks
-        FOR VALUES WITH (MODULUS {_PARTS}, REMAINDER {part})"""
+        FOR VALUES WITH (MODULUS {_PARTS}, REMAINDER {part}) WITH ({_LATE_AUTOVACUUM})"""
         for part in range(_PARTS)
     ),
 ]

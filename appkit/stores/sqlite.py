@@ -122,6 +122,9 @@ class Sqlite:
             # The log starts afresh only if what others have added meanwhile is copied too.
             await self._writer.tidy(f"PRAGMA wal_autocheckpoint = 1000; {_CHECKPOINT}")
 
+    async def reclaim(self) -> None:
+        """SQLite frees pages as it deletes."""
+
     def _rename(self) -> None:
         """Others remember that a name is dead, so each opening has a new one."""
         self.instance = new_id()

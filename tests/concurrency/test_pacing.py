@@ -6,7 +6,7 @@ import sqlite3
 from msgspec.structs import replace
 
 from appkit import Message, SqliteThreadStore, Thread
-from appkit.concurrency.pacing import give_way
+from appkit.concurrency.pacing import Lane, give_way
 from appkit.core import history
 from appkit.core.messages import ToolCall, now
 from appkit.stores import sqlite
@@ -40,6 +40,32 @@ async def test_work_that_is_cancelled_or_fails_passes_its_turn_on():
     await asyncio.wait_for(give_way(), 5)
 
     assert isinstance(failing.exception(), ValueError) and waiting.cancelled()
+
+
+async def test_a_lane_is_free_at_once_after_lone_work_and_rests_in_a_crowd():
+    lane, order = Lane(), []
+
+    async def work(name):
+        async with lane.turn():
+            await asyncio.sleep(0.01)
+        order.append(name)
+
+    async def enter():
+        async with lane.turn():
+            order.append("entered")
+
+    async def rounds():
+        for _ in range(3):
+            await asyncio.sleep(0)
+        order.append("three rounds")
+
+    await work("alone")
+    await asyncio.gather(enter(), rounds())
+    first, second = asyncio.create_task(work("first")), asyncio.create_task(enter())
+    await first
+    await asyncio.gather(second, rounds())
+
+    assert order == ["alone", "entered", "three rounds", "first", "three rounds", "entered"]
 
 
 def test_a_call_is_measured_again_once_its_arguments_are_replaced():

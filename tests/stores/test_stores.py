@@ -190,14 +190,14 @@ async def test_huge_arguments_are_stored_once_and_their_events_in_another_commit
     client = await serve(agent, settings={"database_url": database.url})
     ours, sizes = client.app.agents.supervisor.ledger.database, []
 
-    def watched(*statements, write=ours.write):
+    def watched(size, *statements, write=ours.write_large):
         sizes.append(len(repr(statements)))
-        return write(*statements)
+        return write(size, *statements)
 
-    monkeypatch.setattr(ours, "write", watched)
+    monkeypatch.setattr(ours, "write_large", watched)
     chat = await client.ask("Hi")
 
-    assert [size // len(text) for size in sizes if size > len(text)] == [1, 1]
+    assert [size // len(text) for size in sizes] == [1, 1]
     _, called, result, _ = (await client.thread(chat.thread_id))["messages"]
     assert (called["toolCalls"][0]["args"], result["content"]) == ({"text": text}, str(len(text)))
     assert sum(text in events for [events] in await ours.read("SELECT events FROM journal")) == 1

@@ -13,6 +13,7 @@ from appkit.core.files import CHUNK_BYTES, MAX_FILE_BYTES
 from appkit.stores import files, sqlite, timing
 from appkit.testing import ScriptedModel, call
 from tests.support import sample_files
+from tests.support.postgres import eventually
 from tests.support.restarts import shut_down
 
 CSV = "sales.csv", b"city,euros\nOslo,4711\n"
@@ -336,7 +337,7 @@ async def test_large_files_take_turns_at_the_database_and_small_ones_pass_them(s
         async def perform(*arguments):
             if is_large(arguments):
                 waiting.append(method.__name__)
-                if len(waiting) == 1 + files.READS_AT_ONCE:
+                if len(waiting) == 2:
                     is_full.set()
                 await free.wait()
             return await method(*arguments)
@@ -344,7 +345,7 @@ async def test_large_files_take_turns_at_the_database_and_small_ones_pass_them(s
         monkeypatch.setattr(database, method.__name__, perform)
 
     held(database.read, lambda given: "file_chunks" in given[0] and large.id in given)
-    held(database.write, lambda given: len(repr(given)) > CHUNK_BYTES)
+    held(database.write_large, lambda given: len(repr(given)) > CHUNK_BYTES)
     transfers = asyncio.gather(
         *(fetch(client, large) for _ in range(3)), *(client.upload(LARGE) for _ in range(3))
     )
@@ -352,9 +353,55 @@ async def test_large_files_take_turns_at_the_database_and_small_ones_pass_them(s
 
     [small] = (await client.ask("Hi")).files
     assert await small.read() == b"paid 4711"
-    assert sorted(waiting) == ["read", "read", "write"]
+    assert sorted(waiting) == ["read", "write_large"]
     free.set()
     await transfers
+
+
+async def test_requests_for_files_ask_two_at_a_time_unless_the_database_hangs(start, monkeypatch):
+    client = await start()
+    file, database = await client.upload(CSV), client.app.agents.supervisor.ledger.database
+    store, read = client.app.agents.supervisor.ledger.files, database.read
+    asking, most, all_ask = 0, 0, asyncio.Barrier(9)
+
+    async def counted(sql, *values):
+        nonlocal asking, most
+        asking += file.id in values
+        most = max(most, asking)
+        found = await read(sql, *values)
+        asking -= file.id in values
+        return found
+
+    async def hanging(sql, *values):
+        if file.id in values:
+            await all_ask.wait()
+        return await read(sql, *values)
+
+    monkeypatch.setattr(database, "read", counted)
+    await asyncio.gather(*(store.get("someone", file.id) for _ in range(9)))
+    assert most == 2
+
+    monkeypatch.setattr(database, "read", hanging)
+    monkeypatch.setattr(files, "SMALL_WAIT_SECONDS", 0.01)
+    async with asyncio.timeout(10):
+        await asyncio.gather(*(store.get("someone", file.id) for _ in range(9)))
+
+
+async def test_postgresql_gets_the_room_of_a_deleted_file_back(start, database_url, monkeypatch):
+    monkeypatch.setattr(files, "RECLAIM_SECONDS", 0)
+    client = await start(url=database_url)
+    size = "SELECT sum(pg_table_size(relid)) FROM pg_partition_tree('appkit.file_chunks')"
+    database = client.app.agents.supervisor.ledger.database
+
+    async def is_small():
+        return (await database.read(size))[0][0] < len(LARGE[1])
+
+    file = await client.upload(LARGE)
+    assert not await is_small()
+
+    await client.request("DELETE", f"files/{file.id}")
+
+    await asyncio.wait_for(eventually(is_small), 20)
 
 
 async def test_a_large_file_does_not_pile_up_in_sqlites_log_for_another_commit_to_copy(
