@@ -63,22 +63,23 @@ class Server(Plugin):
         )
         await self._runner.setup()
         assert self._runner.server
-        connections.refuse_odd_expectations(self._runner.server)
-        connections.admit_in_turn(self._runner.server)
+        door, loop = connections.Door(self._runner.server), asyncio.get_running_loop()
         try:
-            await web.TCPSite(self._runner, host, port, backlog=BACKLOG).start()
+            self._listener = await loop.create_server(door, host, port, backlog=BACKLOG)
         except (OSError, OverflowError) as error:
             await self._runner.cleanup()
             problem = f"Cannot listen on {host}:{port} ({error})."
             raise ConfigError(f"{problem} Choose another with --host or --port.") from None
-        self._watchdog = asyncio.create_task(connections.drop_stalled(self._runner.server))
+        self._watchdog = asyncio.create_task(door.drop_stalled())
         reachable = "127.0.0.1" if host in ("0.0.0.0", "::") else host
-        app.url = str(URL.build(scheme="http", host=reachable, port=self._runner.addresses[0][1]))
+        port = self._listener.sockets[0].getsockname()[1]
+        app.url = str(URL.build(scheme="http", host=reachable, port=port))
 
     async def shutdown(self) -> None:
         if self._runs:  # while the port is open, so that approvals and resumes get through
             await self._runs.supervisor.drain()
         self._watchdog.cancel()
+        self._listener.close()
         await self._runner.cleanup()
 
     def _port(self, settings: Settings) -> int:

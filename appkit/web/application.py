@@ -14,6 +14,7 @@ from appkit.runtime.runs import Runs
 from appkit.web import books, chat, files, memories, status, threads
 from appkit.web.bodies import MAX_BODY_BYTES
 from appkit.web.context import RUNS, SETTINGS
+from appkit.web.expectations import screened
 from appkit.web.identity import IDENTITY, Identity, get_caller
 from appkit.web.protocols import ag_ui, ai_sdk, completions, large_bodies, mcp, resources
 from appkit.web.protocols.responses import routes as responses
@@ -63,10 +64,9 @@ def web_application(
     application[threads.SENDING] = Shares(threads.MAX_SENDING, "reads of threads")
     application[large_bodies.READING] = Shares(large_bodies.MAX_AT_ONCE, "large requests")
     application[large_bodies.SPOOLING] = asyncio.Lock()
-    application.router.add_get("/health", status.health)
     if runs:
         application[RUNS] = runs
-    application.add_routes([*before, *own, *after])
+    application.add_routes(screened([web.get("/health", status.health), *before, *own, *after]))
     return application
 
 

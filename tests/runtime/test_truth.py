@@ -64,7 +64,7 @@ async def test_an_unknown_model_reaches_the_default_only_in_an_app_of_one_agent(
 
 async def test_a_caller_with_no_identity_gets_401_before_all_else(serve, http):
     client = await serve(agent(tools=[Writes().tool]), settings={"trust_proxy": True})
-    public = {"/health", "/ready", "/api/agents/info", "/", "/_page/{path}"}
+    public = {"/health", "/ready", "/api/agents/info", "/", "/_page/{path}", "/{unknown}"}
     routes = client.app.plugins[-1]._runner.app.router.routes()
 
     async def status(route):

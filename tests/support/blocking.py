@@ -10,6 +10,8 @@ ALLOWED = [  # what is called, from where
     (["threading.Lock.acquire"], "standalone/run.py", "run_blocking"),  # that is its job
     # For each new connection, the driver looks for ~/.pgpass and ~/.postgresql.
     (["os.path.abspath", "os.stat"], "asyncpg/connect_utils.py", "_parse_connect_arguments"),
+    # Once, at start-up, for the folder of a user's `web.static`.
+    (["os.path.abspath", "os.stat"], "aiohttp/web_urldispatcher.py", "__init__"),
     (["io.TextIOWrapper.write", "io.BufferedWriter.write"], "logging/__init__.py", "emit"),
 ]
 

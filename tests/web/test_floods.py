@@ -44,6 +44,28 @@ async def test_requests_on_new_connections_begin_a_round_apart_and_all_are_answe
             assert (await loop.sock_recv(connection, 1000)).endswith(b"%04d" % number)
 
 
+async def test_connections_that_close_at_once_are_let_go_a_round_apart(serve):
+    rounds, left, begun = 0, [], asyncio.Semaphore(0)
+
+    async def wait(request):
+        begun.release()
+        try:
+            await asyncio.Event().wait()
+        finally:
+            left.append(rounds)
+
+    address = "127.0.0.1", (await app_with(serve, wait)).url.port
+    with ExitStack() as stack:
+        for _ in range(30):
+            stack.enter_context(socket.create_connection(address)).send(HEAD)
+            await begun.acquire()
+    while len(left) < 30:
+        rounds += 1
+        await asyncio.sleep(0)
+
+    assert len(set(left)) == 30
+
+
 async def test_a_connection_is_closed_once_it_is_told_that_it_asks_too_much(serve):
     async def refuse(request):
         raise TooMany("Send fewer at once.")
