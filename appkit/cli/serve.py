@@ -35,6 +35,8 @@ EXIT_SECONDS = 14.5  # Databricks Apps kills the process 15 s after SIGTERM
 
 
 CACHED_PROMPTS = 4  # as many as llama.cpp keeps
+OPEN_FILES = 16_384
+REUSED_BYTES = 8 << 20
 
 
 @click.command()
@@ -52,6 +54,7 @@ def serve(root: Path, reload: bool | None, **flags: object) -> None:
     app.overrides |= {name: value for name, value in flags.items() if value is not None}
     app.overrides["reload"] = not Settings().production if reload is None else reload
     _allow_many_connections()
+    _reuse_large_blocks()
     # The loop waits this long for a busy thread after each system call. The default is 5 ms.
     sys.setswitchinterval(0.0002)
     run(_serve(app))
@@ -100,11 +103,23 @@ def _on_signal() -> asyncio.Event:
 
 def _allow_many_connections() -> None:
     """Each stream takes two sockets, and the usual soft limit is 1,024."""
-    with suppress(ImportError, ValueError):
+    with suppress(ImportError, ValueError, OSError):
+        import fcntl
         import resource
 
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+        # Linux stops the loop for 20 ms each time that it doubles its table of a process's open
+        # files. One file with a high number makes the table large now, while nobody waits.
+        os.close(fcntl.fcntl(2, fcntl.F_DUPFD, min(hard, OPEN_FILES) - 1))
+
+
+def _reuse_large_blocks() -> None:
+    """glibc gives large blocks back at once, and a copy into fresh pages is far slower.
+
+    But once it has freed a block, it keeps those up to that size (see mallopt's M_MMAP_THRESHOLD).
+    """
+    bytes(REUSED_BYTES)
 
 
 async def _warm_up(app: App) -> None:

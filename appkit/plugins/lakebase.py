@@ -69,6 +69,7 @@ class Lakebase(Plugin):
             log.info("lakebase.query is off; Lakebase(expose_as_agent_tool=...) turns it on")
             return
         await load_driver()
+        await require_read_only("SELECT 1", "postgres", "")  # the first check compiles its patterns
         if app:  # whose pool lasts exactly as long as it does
             self._pools = Shared(self._open_pool)
             await self._held.enter_async_context(self._pools.use(None))

@@ -18,7 +18,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from appkit.concurrency.pacing import give_way
+from appkit.concurrency.pacing import give_way, rest_after
 from appkit.core import history
 from appkit.core.events import Ended, Event
 from appkit.core.messages import Message, Thread, ThreadSummary, new_id, now_ms
@@ -202,7 +202,8 @@ class Lease:
         """
         upto = self.copied + len(events)
         journal = self._journal(upto, events) if events and self.entry.resumable else None
-        if journal and messages and len(str(journal.values[-1])) > MAX_JOINED_CHARS:
+        chars = len(str(journal.values[-1])) if journal else 0
+        if messages and chars > MAX_JOINED_CHARS:
             await give_way()
             await self.commit(messages, (), patience=patience)
             await give_way()
@@ -214,7 +215,10 @@ class Lease:
         give_up_at, failures = time.monotonic() + timing.RETRY_SECONDS * patience, 0
         while True:
             try:
-                await self._write_once(messages, statements, again=failures > 0)
+                if chars > MAX_JOINED_CHARS:
+                    await rest_after(self._database.write_large(chars, *statements))
+                else:
+                    await self._write_once(messages, statements, again=failures > 0)
                 break
             except Unmet:
                 if failures and await self._has_landed(messages, None if move is END else mark):

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from appkit.concurrency.pacing import LARGE_BYTES, give_way
+from appkit.concurrency.pacing import LARGE_BYTES, give_way, rest_after
 from appkit.core.messages import Message, Thread, ThreadSummary, now
 from appkit.core.notes import Note
 from appkit.core.recent import Recent
@@ -170,7 +170,7 @@ class SqlThreadStore:
             if chars > LARGE_BYTES:
                 async with self._large_write:  # one at a time, so other commits fit in between
                     await give_way()
-                    await self._database.write_large(chars, *statements)
+                    await rest_after(self._database.write_large(chars, *statements))
             else:
                 await self._database.write(*statements)
         except Unmet as unmet:

@@ -158,6 +158,8 @@ async def _relay_data(run: RunReader, encoder: DataEncoder, response: web.Stream
 
 
 async def _write_much(response: web.StreamResponse, frames: bytes) -> None:
+    if is_large := len(frames) > LARGE_BYTES:
+        await give_way()
     await response.write(frames)
-    if len(frames) > LARGE_BYTES:
+    if is_large:
         await give_way()

@@ -41,6 +41,7 @@ class Meter(asyncio.Protocol):
         self.received = 0
         self._transport = transport
         self._driver = driver
+        self._held: list[bytes] = []
         transport.set_protocol(self)
 
     @property
@@ -51,18 +52,27 @@ class Meter(asyncio.Protocol):
         self.received += len(data)
         if self.overflowed:
             self._transport.abort()
-            return
-        if self.received > QUICK_REPLY_BYTES and self._transport.is_reading():
+        elif self._held:  # TLS may have had more on hand
+            self._held.append(data)
+        elif self.received > QUICK_REPLY_BYTES:
+            self._held.append(data)
             self._transport.pause_reading()
             self._resuming = asyncio.create_task(self._resume())
-        self._driver.data_received(data)
+        else:
+            self._driver.data_received(data)
 
     async def _resume(self) -> None:
-        await give_way()
+        await give_way()  # since a row's last bytes make the driver decode all of it
+        self._pass_on()
         if not self._transport.is_closing():
             self._transport.resume_reading()
 
+    def _pass_on(self) -> None:
+        while self._held:
+            self._driver.data_received(self._held.pop(0))
+
     def connection_lost(self, exc: Exception | None) -> None:
+        self._pass_on()
         self._driver.connection_lost(exc)
 
     def pause_writing(self) -> None:
