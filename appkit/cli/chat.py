@@ -74,7 +74,7 @@ async def _chat(
     attach: Sequence[Path],
     save_to: Path | None,
 ) -> bool:
-    from appkit.cli.conversation import Conversation
+    from appkit.cli.conversation import TerminalChat
 
     async with app as client:
         info = await client.request("GET", "info")
@@ -83,7 +83,7 @@ async def _chat(
         agent = agent or info["defaultAgent"]
         if agent not in info["agents"]:
             raise ConfigError(f"There is no agent '{agent}'. {did_you_mean(agent, info['agents'])}")
-        conversation = Conversation(client, agent, save_to)
+        conversation = TerminalChat(client, agent, save_to)
         await conversation.attach(attach)
         return await conversation.run()
 

@@ -16,7 +16,7 @@ from prompt_toolkit import PromptSession
 from prompt_toolkit.input.typeahead import clear_typeahead
 from prompt_toolkit.output import create_output
 
-from appkit.cli.screen import Screen
+from appkit.cli.display import Display
 from appkit.client import ApiError, Chat, Client
 from appkit.client.chat import Payload
 from appkit.concurrency.blocking import in_thread
@@ -59,7 +59,7 @@ class Keyboard:
                 pass
 
 
-class Conversation:
+class TerminalChat:
     def __init__(self, client: Client, agent: str, save_to: Path | None) -> None:
         self._client = client
         self._agent = agent
@@ -67,7 +67,7 @@ class Conversation:
         self._attached: list[FileRef] = []  # for the next message
         self._given: list[File] = []  # the files of the last answer that had any
         self._save_to = save_to
-        self._screen = Screen()
+        self._display = Display()
         self._keyboard = Keyboard() if sys.stdin.isatty() else None
 
     async def run(self) -> bool:
@@ -88,16 +88,16 @@ class Conversation:
             raise ConfigError(f"A message can have at most {MAX_FILES} files.")
         for path in paths:
             self._attached.append(file := await self._client.upload(path))
-            self._screen.note(f"{file.name} goes with your next message.")
+            self._display.note(f"{file.name} goes with your next message.")
 
     async def _read_keyboard(self, keyboard: Keyboard) -> None:
-        self._screen.note(f"Chatting with {self._agent}. Ctrl-C cancels an answer; Ctrl-D leaves.")
+        self._display.note(f"Chatting with {self._agent}. Ctrl-C cancels an answer; Ctrl-D leaves.")
         while True:
-            self._screen.note("")
+            self._display.note("")
             try:
                 message = await keyboard.message()
             except Interrupted:
-                self._screen.note("Ctrl-D leaves.")
+                self._display.note("Ctrl-D leaves.")
             except EOFError:
                 return
             else:
@@ -114,22 +114,22 @@ class Conversation:
         try:
             if command == SAVE and self._given:
                 for file in self._given:
-                    self._screen.note(f"Saved {await _save(file, Path(rest))}")
+                    self._display.note(f"Saved {await _save(file, Path(rest))}")
             elif command == SAVE:
-                self._screen.note("The agent has given no files.")
+                self._display.note("The agent has given no files.")
             elif rest:
                 await self.attach(await in_thread(_typed_paths, rest))
             else:
-                self._screen.note(f"Write {ATTACH} and the path of a file.")
+                self._display.note(f"Write {ATTACH} and the path of a file.")
         except AppKitError as error:
-            self._screen.note(str(error), "red")
+            self._display.note(str(error), "red")
             return False
         return True
 
     async def _turn(self, message: str) -> bool:
         if message.strip() == INBOX:
             return await self._show_inbox()
-        self._screen.wait()
+        self._display.wait()
         # A task of its own, so that an early Ctrl-C still learns which run to cancel.
         starting = asyncio.create_task(
             self._client.chat(
@@ -143,13 +143,13 @@ class Conversation:
                 await _interruptible(self._follow(starting, cancel=True))
         except Interrupted:
             starting.cancel()
-            self._screen.note("Stopped waiting. The app may still be answering.", "yellow")
+            self._display.note("Stopped waiting. The app may still be answering.", "yellow")
         except ApiError as error:
-            self._screen.note(str(error), "red")
+            self._display.note(str(error), "red")
             if error.status == 404:  # an upload has expired, and would spoil each later message
                 self._attached = []
         finally:
-            self._screen.settle()
+            self._display.settle()
         return False
 
     async def _follow(self, starting: asyncio.Task[Chat], cancel: bool = False) -> bool:
@@ -159,20 +159,20 @@ class Conversation:
             if cancel:
                 await chat.cancel()
             async for event in chat:
-                self._screen.show(event)
+                self._display.show(event)
                 if event.get("type") == "appkit.approval_pending" and not (
                     cancel or event.get("by")
                 ):
                     await self._decide(event)
         finally:
             self._thread_id = chat.thread_id or self._thread_id
-        self._screen.ending(chat)
+        self._display.ending(chat)
         self._given = chat.files or self._given
         if chat.files and self._save_to and not cancel:
             return await self._file_command(SAVE, str(self._save_to)) and chat.status == "completed"
         if chat.files:
             how = f"{SAVE} [FOLDER]" if self._keyboard else "--save-to FOLDER"
-            self._screen.note(f"Files: {', '.join(f.name for f in chat.files)}. {how} saves them.")
+            self._display.note(f"Files: {', '.join(f.name for f in chat.files)}. {how} saves them.")
         return chat.status == "completed"
 
     async def _decide(self, pending: Payload, may_skip: bool = False) -> None:
@@ -181,7 +181,7 @@ class Conversation:
         Only a yes or an edit approves; words after a no are the reason.
         """
         if not self._keyboard:
-            self._screen.note("Piped input cannot approve a call.", "yellow")
+            self._display.note("Piped input cannot approve a call.", "yellow")
             await self._client.decide(pending, False)
             return
         choices = ("y/n" if may_skip else "y/N") + ("/e to edit" if pending.get("editable") else "")
@@ -200,26 +200,28 @@ class Conversation:
                 if not await self._client.decide(
                     pending, approve, args=args, reason=reason or None
                 ):
-                    self._screen.note("It has been settled already.", "yellow")
+                    self._display.note("It has been settled already.", "yellow")
                 return
             except (ValueError, ApiError) as error:
                 if isinstance(error, ApiError) and error.status != 400:
                     raise
-                self._screen.note(str(error), "red")
+                self._display.note(str(error), "red")
 
     async def _show_inbox(self) -> bool:
         try:
             return await self._inbox()
         except (Interrupted, ApiError) as error:
-            self._screen.note(str(error), "red")
+            self._display.note(str(error), "red")
             return False
 
     async def _inbox(self) -> bool:
         waiting = await self._client.approvals()
-        self._screen.note(f"{len(waiting)} request(s) for your approval. Enter skips one.")
+        self._display.note(f"{len(waiting)} request(s) for your approval. Enter skips one.")
         for pending in waiting:
-            self._screen.note(f"\nFrom {pending['requested_by_email'] or pending['requested_by']}:")
-            self._screen.approval(pending | {"by": None})
+            self._display.note(
+                f"\nFrom {pending['requested_by_email'] or pending['requested_by']}:"
+            )
+            self._display.approval(pending | {"by": None})
             if self._keyboard:
                 await self._decide(pending, may_skip=True)
         return True

@@ -9,7 +9,7 @@ from typing import Any, Self
 import aiohttp
 import msgspec
 
-from appkit.client.connection import ApiError, Connection, patiently
+from appkit.client.connection import ApiError, Connection, with_retries
 from appkit.core.files import File
 from appkit.core.history import STEP_BREAK
 from appkit.core.messages import FileRef, Source
@@ -50,7 +50,7 @@ async def decide(
     body = {"streamId": pending["stream_id"], "approvalId": pending["approval_id"]}
     body |= {"decision": "approve" if approve else "deny", "args": args, "reason": reason}
     try:
-        await patiently(partial(connection.request, "POST", "approve", json=body))
+        await with_retries(partial(connection.request, "POST", "approve", json=body))
     except ApiError as error:
         if error.status != 404:
             raise
@@ -162,7 +162,7 @@ class Chat:
         if not self.events:
             await anext(self)
         body = {"streamId": self.stream_id}
-        await patiently(partial(self._connection.request, "POST", "cancel", json=body))
+        await with_retries(partial(self._connection.request, "POST", "cancel", json=body))
 
     def disconnect(self) -> None:
         """Hang up. The run goes on, and reading further resumes it."""
@@ -193,7 +193,7 @@ class Chat:
             raise ApiError(f"{problem}.")
         self._send_again = None
         try:
-            return await patiently(reopen)
+            return await with_retries(reopen)
         except ApiError as error:
             raise ApiError(f"{problem}, and cannot be resumed. {error}") from None
 

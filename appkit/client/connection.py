@@ -29,7 +29,7 @@ class ApiError(AppKitError):
         self.status, self.retry_after = status, retry_after
 
 
-async def patiently(request: Callable[[], Awaitable[T]]) -> T:
+async def with_retries(request: Callable[[], Awaitable[T]]) -> T:
     """Repeat a request that is safe to repeat, while the app is out of reach or out of order."""
     give_up_at, wait = time.monotonic() + PATIENCE_SECONDS, 0.05
     while True:

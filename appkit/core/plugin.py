@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
 from typing import Any
 
-from appkit.core.tools import Approval, Tool, check_approval, under_rule
+from appkit.core.tools import Approval, Tool, check_approval, with_approval
 from appkit.errors import ConfigError, available
 
 HOSTING, SERVING = 1, 2  # the phases of Agents and Server
@@ -66,7 +66,7 @@ class Plugin:
             if name in chosen:
                 raise ConfigError(f"rename gives two tools of '{self.name}' the name '{name}'")
             chosen[name] = replace(tools[local], name=name, of_plugin=True)
-        return {tool.name: tool for tool in under_rule([*chosen.values()], approval)}
+        return {tool.name: tool for tool in with_approval([*chosen.values()], approval)}
 
     def _matching(self, option: str, names: Sequence[str], tools: Mapping[str, Tool]) -> set[str]:
         """A bare name such as `read` matches `uploads.read` and `reports.read`."""

@@ -245,7 +245,7 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOp
     )
 
 
-def under_rule(tools: Sequence[Tool], approval: Approval | None) -> Sequence[Tool]:
+def with_approval(tools: Sequence[Tool], approval: Approval | None) -> Sequence[Tool]:
     """A rule for a set of tools is for those that are gated or, if none is, for them all."""
     if approval is None:
         return tools

@@ -19,7 +19,7 @@ class Match(NamedTuple):
 Matcher = Callable[[Any], Match | bool]
 
 
-class Handle:
+class AssertionHandle:
     def __init__(self, assertion: Assertion) -> None:
         self._assertion = assertion
         self._score = float(assertion.passed) if assertion.score is None else assertion.score

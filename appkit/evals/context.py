@@ -7,11 +7,11 @@ from typing import Any, NoReturn, TypeVar
 from appkit.core.files import File, Given, listed
 from appkit.core.messages import Source
 from appkit.errors import ConfigError, available, did_you_mean
-from appkit.evals.assertions import Handle, Match, Matcher, apply, contains, quote
-from appkit.evals.conversation import Approve, Conversation
+from appkit.evals.assertions import AssertionHandle, Match, Matcher, apply, contains, quote
+from appkit.evals.conversation import Approve, EvalConversation
 from appkit.evals.datasets import Row
-from appkit.evals.judges import Judge, JudgeModel, Question
-from appkit.evals.results import Assertion, Call, Turn
+from appkit.evals.judges import Judge, JudgeModel, JudgeQuestion
+from appkit.evals.results import Assertion, EvalCall, EvalTurn
 
 T = TypeVar("T")
 Pending = Coroutine[Any, Any, T]
@@ -29,7 +29,7 @@ class Skipped(BaseException):
 class EvalContext:
     """What an eval talks to the agent through. A failed assertion is recorded, not raised."""
 
-    def __init__(self, conversation: Conversation, judge: JudgeModel, row: Row) -> None:
+    def __init__(self, conversation: EvalConversation, judge: JudgeModel, row: Row) -> None:
         self.input, self.expected = row
         self.assertions: list[Assertion] = []
         self.judge = Judge(lambda question: self._watch(self._judge(judge, question)))
@@ -67,7 +67,7 @@ class EvalContext:
         raise Skipped(reason or "")
 
     @property
-    def turns(self) -> list[Turn]:
+    def turns(self) -> list[EvalTurn]:
         return self._conversation.turns
 
     @property
@@ -99,29 +99,29 @@ class EvalContext:
     def session_id(self) -> str | None:
         return self._conversation.thread_id
 
-    def succeeded(self) -> Handle:
+    def succeeded(self) -> AssertionHandle:
         """The last turn ran to a complete answer."""
         problem = self.turns[-1].problem if self.turns else "no message was sent"
         return self._record("succeeded", Match(problem is None, detail=problem))
 
-    def called_tool(self, name: str, *, disposition: str | None = None) -> Handle:
+    def called_tool(self, name: str, *, disposition: str | None = None) -> AssertionHandle:
         """Some turn called the tool, and the call ended as `disposition`, or else ok or denied."""
         return self._called(f"calledTool({name})", name, {}, disposition)
 
     def called_tool_with(
         self, name: str, args: Mapping[str, Any], *, disposition: str | None = None
-    ) -> Handle:
+    ) -> AssertionHandle:
         """As `called_tool`, for a call that had these arguments, and perhaps others."""
         return self._called(f"calledToolWith({name})", name, args, disposition)
 
-    def not_called_tool(self, name: str) -> Handle:
+    def not_called_tool(self, name: str) -> AssertionHandle:
         """No turn so far tried to call the tool, whatever became of the call."""
         self._never_called.add(name)
         calls = self._calls(name)
         seen = _described(calls) if self.turns else "no message was sent"
         return self._expect(f"notCalledTool({name})", bool(self.turns) and not calls, seen)
 
-    def check(self, value: object, matcher: Matcher) -> Handle:
+    def check(self, value: object, matcher: Matcher) -> AssertionHandle:
         return self._record("check", apply(matcher, value))
 
     async def conclude(self) -> None:
@@ -146,7 +146,7 @@ class EvalContext:
         if set(states) - {inspect.CORO_CLOSED}:
             raise ConfigError("a call of t.send or t.judge has no `await` before it.")
 
-    async def _judge(self, model: JudgeModel, question: Question) -> Handle:
+    async def _judge(self, model: JudgeModel, question: JudgeQuestion) -> AssertionHandle:
         if not self.turns:
             raise ConfigError("A judge scores the last reply. Call `await t.send(...)` first.")
         score, rationale = await model.score(question, self.turns[-1].message, self.reply)
@@ -159,7 +159,7 @@ class EvalContext:
 
     def _called(
         self, label: str, name: str, args: Mapping[str, Any], disposition: str | None
-    ) -> Handle:
+    ) -> AssertionHandle:
         if disposition not in (None, *DISPOSITIONS):
             raise ConfigError(f"There is no disposition {disposition!r}. {available(DISPOSITIONS)}")
         calls, wanted = self._calls(name), (disposition,) if disposition else SOUND
@@ -167,22 +167,22 @@ class EvalContext:
         seen = _described(calls) if calls else self._tools_called()
         return self._expect(label, found, f"expected {quote(args)}; {seen}" if args else seen)
 
-    def _calls(self, name: str) -> list[Call]:
+    def _calls(self, name: str) -> list[EvalCall]:
         return [call for turn in self.turns for call in turn.calls if call.name == name]
 
     def _tools_called(self) -> str:
         names = dict.fromkeys(call.name for turn in self.turns for call in turn.calls)
         return f"the tools called were {', '.join(names)}" if names else "no tool was called"
 
-    def _expect(self, label: str, passed: bool, otherwise: str) -> Handle:
+    def _expect(self, label: str, passed: bool, otherwise: str) -> AssertionHandle:
         return self._record(label, Match(passed, detail=None if passed else otherwise))
 
-    def _record(self, label: str, match: Match, is_judge: bool = False) -> Handle:
+    def _record(self, label: str, match: Match, is_judge: bool = False) -> AssertionHandle:
         self.assertions.append(assertion := Assertion(label, "gate", *match, is_judge))
         if not self._conversation.infra_failure:
             self.on_whole_answers.append(assertion)
-        return Handle(assertion)
+        return AssertionHandle(assertion)
 
 
-def _described(calls: list[Call]) -> str:
+def _described(calls: list[EvalCall]) -> str:
     return "it was called with " + ", ".join(f"{quote(c.args)} ({c.disposition})" for c in calls)

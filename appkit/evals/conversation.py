@@ -11,7 +11,7 @@ from typing import Any
 
 from appkit.client import ApiError, Chat, Client
 from appkit.core.files import File, Given, load
-from appkit.evals.results import Call, Turn
+from appkit.evals.results import EvalCall, EvalTurn
 
 CANCEL_SECONDS = 10
 BUSY_WAIT_SECONDS = 0.2
@@ -21,7 +21,7 @@ Approve = bool | Callable[[str, dict[str, Any]], bool]
 
 
 @dataclass
-class Conversation:
+class EvalConversation:
     client: Client
     agent: str
     mlflow_run_id: str | None
@@ -29,7 +29,7 @@ class Conversation:
     folder: Path  # the eval's, from which the paths of its files start
     thread_id: str | None = None
     last: Chat | None = None
-    turns: list[Turn] = field(default_factory=list)
+    turns: list[EvalTurn] = field(default_factory=list)
     trace_ids: list[str] = field(default_factory=list)
     infra_failure: bool = False  # a turn failed in a way that another attempt may not
     _opening: asyncio.Task[Chat] | None = None
@@ -108,10 +108,12 @@ class Conversation:
     def _record(self, message: str, chat: Chat | None, problem: str | None) -> None:
         self.last = chat
         if chat is None:
-            self.turns.append(Turn(message, "", [], problem))
+            self.turns.append(EvalTurn(message, "", [], problem))
             return
-        calls = [Call(c.name, c.args, c.output, c.is_error, c.disposition) for c in chat.tool_calls]
-        self.turns.append(Turn(message, (chat.messages or [""])[-1], calls, problem))
+        calls = [
+            EvalCall(c.name, c.args, c.output, c.is_error, c.disposition) for c in chat.tool_calls
+        ]
+        self.turns.append(EvalTurn(message, (chat.messages or [""])[-1], calls, problem))
         self.thread_id = chat.thread_id or self.thread_id
         self.trace_ids += [chat.trace_id] if chat.trace_id else []
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from appkit.concurrency.blocking import in_thread
 from appkit.core.settings import env
 from appkit.errors import ConfigError
-from appkit.evals.assertions import Handle
+from appkit.evals.assertions import AssertionHandle
 
 if TYPE_CHECKING:
     from appkit.evals.scorer import Scorer
@@ -19,7 +19,7 @@ def is_judge_configured() -> bool:
     return env("APPKIT_JUDGE_MODEL") is not None
 
 
-class Question(NamedTuple):
+class JudgeQuestion(NamedTuple):
     name: str
     variables: Mapping[str, object]  # for the prompt, beside `input` and `output`
     prompt: tuple[str, Mapping[str, float]] | None = None  # a custom one, and its choices' scores
@@ -28,16 +28,16 @@ class Question(NamedTuple):
 class Judge:
     """Each score is from 0 to 1, and passes from 0.5 unless `.at_least` says otherwise."""
 
-    def __init__(self, ask: Callable[[Question], Awaitable[Handle]]) -> None:
+    def __init__(self, ask: Callable[[JudgeQuestion], Awaitable[AssertionHandle]]) -> None:
         self._ask = ask
 
-    def factuality(self, expected: str) -> Awaitable[Handle]:
+    def factuality(self, expected: str) -> Awaitable[AssertionHandle]:
         """How well the reply's facts agree with this reference answer."""
-        return self._ask(Question("factuality", {"expected": _text("factuality", expected)}))
+        return self._ask(JudgeQuestion("factuality", {"expected": _text("factuality", expected)}))
 
-    def closed_qa(self, criteria: str) -> Awaitable[Handle]:
+    def closed_qa(self, criteria: str) -> Awaitable[AssertionHandle]:
         """Whether the reply meets the criteria."""
-        return self._ask(Question("closedQA", {"criteria": _text("closed_qa", criteria)}))
+        return self._ask(JudgeQuestion("closedQA", {"criteria": _text("closed_qa", criteria)}))
 
     def custom(
         self,
@@ -46,13 +46,15 @@ class Judge:
         prompt_template: str,
         choice_scores: Mapping[str, float],
         expected: object = None,
-    ) -> Awaitable[Handle]:
+    ) -> Awaitable[AssertionHandle]:
         """The template is Mustache, with `{{input}}`, `{{output}}` and `{{expected}}`."""
         if not choice_scores or not all(
             isinstance(choice, str) and 0 <= score <= 1 for choice, score in choice_scores.items()
         ):
             raise ConfigError("choice_scores must map each choice, as text, to a score of 0 to 1.")
-        return self._ask(Question(name, {"expected": expected}, (prompt_template, choice_scores)))
+        return self._ask(
+            JudgeQuestion(name, {"expected": expected}, (prompt_template, choice_scores))
+        )
 
 
 class JudgeModel:
@@ -63,7 +65,9 @@ class JudgeModel:
         self._scorer: Scorer | None = None
         self._loading = asyncio.Lock()
 
-    async def score(self, question: Question, message: str, reply: str) -> tuple[float, str | None]:
+    async def score(
+        self, question: JudgeQuestion, message: str, reply: str
+    ) -> tuple[float, str | None]:
         """Ask the judge, and return its score and its rationale."""
         async with self._loading:
             self._scorer = self._scorer or await in_thread(self._load)

@@ -21,7 +21,7 @@ class Skip(msgspec.Struct, omit_defaults=True):
     reason: str | None = None
 
 
-class Call(msgspec.Struct):
+class EvalCall(msgspec.Struct):
     name: str
     args: dict[str, Any]
     output: str | None
@@ -29,10 +29,10 @@ class Call(msgspec.Struct):
     disposition: str | None  # what became of it; None if the turn broke off first
 
 
-class Turn(msgspec.Struct):
+class EvalTurn(msgspec.Struct):
     message: str
     reply: str
-    calls: list[Call]
+    calls: list[EvalCall]
     failure: str | None  # why the turn is not a success
     examined: bool = False
 
@@ -54,7 +54,7 @@ class EvalResult(msgspec.Struct, kw_only=True, omit_defaults=True, rename="camel
     unloaded: bool = False  # its file or its dataset is faulty, so its cases never ran
     trace_id: str | None = None  # of the last turn that had one
     trace_ids: list[str] = []  # of every turn
-    turns: list[Turn] = []  # kept for a failed eval only
+    turns: list[EvalTurn] = []  # kept for a failed eval only
 
 
 class Summary(msgspec.Struct, rename="camel"):

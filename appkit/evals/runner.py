@@ -14,7 +14,7 @@ from appkit.concurrency.blocking import in_thread
 from appkit.core.settings import env
 from appkit.errors import AppKitError, ConfigError
 from appkit.evals.context import EvalContext, Skipped
-from appkit.evals.conversation import Conversation
+from appkit.evals.conversation import EvalConversation
 from appkit.evals.datasets import Row, read_dataset
 from appkit.evals.definition import Eval
 from appkit.evals.discovery import EvalFile, find_evals, load_config, misnamed_evals
@@ -57,7 +57,7 @@ async def evaluate(options: Options, console: Console) -> list[EvalResult]:
             report = await start_report(experiment, Workspace(), env("DATABRICKS_WAREHOUSE_ID"))
         console.say(f"Evaluating the app at {client.url}")
         with console.progress(len(cases)) as show:
-            results = await Runner(
+            results = await EvalRunner(
                 root=root,
                 client=client,
                 judge=JudgeModel(root),
@@ -109,7 +109,7 @@ def _unloaded(file: EvalFile, about: str | None, error: AppKitError) -> EvalResu
 
 
 @dataclass(kw_only=True)
-class Runner:
+class EvalRunner:
     root: Path
     client: Client
     judge: JudgeModel
@@ -154,7 +154,7 @@ class Runner:
         """Run a case once. Returns the result, and whether another attempt might do better."""
         definition = case.definition
         timeout_ms = definition.timeout_ms or self.timeout_ms or case.file.config.timeout_ms
-        conversation = Conversation(
+        conversation = EvalConversation(
             self.client,
             definition.agent or case.file.agent,
             self.mlflow_run_id,

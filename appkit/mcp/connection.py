@@ -24,7 +24,7 @@ from appkit.mcp.endpoint import Endpoint, locate
 from appkit.mcp.failure import ANSWER_SECONDS, Failure, OutcomeUnknown, as_failure
 from appkit.mcp.policy import HostPolicy
 from appkit.mcp.session import Listing, Session, in_background, same_offer
-from appkit.mcp.tools import Request, ToolMaker
+from appkit.mcp.tools import SessionCall, ToolMaker
 from appkit.net import http
 from appkit.workspace.client import Workspace
 
@@ -40,7 +40,7 @@ USER_SESSION_IDLE_SECONDS = 3600
 _NOTHING = Offer()
 
 
-class Connection:
+class McpConnection:
     def __init__(self, server: McpServer, policy: HostPolicy) -> None:
         self.outage: Outage | None = None
         self.trouble: str | None = None
@@ -135,7 +135,7 @@ class Connection:
 
         return opened()
 
-    async def _send(self, request: Request, effect: Effect, ctx: ToolContext) -> Result:
+    async def _send(self, request: SessionCall, effect: Effect, ctx: ToolContext) -> Result:
         user = self._workspace.acting_as(ctx.caller)
         if self._endpoint and self._endpoint.takes_tokens:
             await user.login()  # which refuses, behind a proxy, a user who has no token
@@ -153,7 +153,7 @@ class Connection:
         except Failure as failure:
             raise self._tool_error(failure, effect, user) from None
 
-    async def _attempt(self, request: Request, user_id: str, user: Workspace) -> Result:
+    async def _attempt(self, request: SessionCall, user_id: str, user: Workspace) -> Result:
         async with AsyncExitStack() as stack:
             session = None
             try:

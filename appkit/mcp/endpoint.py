@@ -6,7 +6,7 @@ from yarl import URL
 
 from appkit.core.hosted import McpServer
 from appkit.errors import WorkspaceError
-from appkit.mcp.managed import Kind, kind_at
+from appkit.mcp.managed import ServerKind, kind_at
 from appkit.mcp.policy import HostPolicy, same_origin, workspace_origin
 from appkit.workspace.client import Workspace
 
@@ -17,7 +17,7 @@ class Endpoint(NamedTuple):
     server: McpServer
     url: URL
     workspace: URL | None = None  # the origin of the workspace that it is on, or is an app of
-    kind: Kind = Kind()
+    kind: ServerKind = ServerKind()
 
     def __repr__(self) -> str:
         return f"Endpoint({self.server!r})"  # the URL may hold a token
@@ -52,7 +52,7 @@ async def locate(server: McpServer, policy: HostPolicy) -> Endpoint:
         return Endpoint(server, url, origin, kind_at(url.path))
     try:
         if may_be_app(server) and await is_app_of(Workspace(), url):
-            return Endpoint(server, url, origin, Kind("apps"))
+            return Endpoint(server, url, origin, ServerKind("apps"))
     except WorkspaceError:
         if in_apps_domain(url) and not _has_own_login(server):  # it would only ask for a login
             raise

@@ -8,20 +8,20 @@ from appkit.core.hosted import HostedTool, McpServer
 from appkit.errors import ConfigError, available
 
 
-class Kind(NamedTuple):
+class ServerKind(NamedTuple):
     scope: str | None = None  # what the app needs in its user_api_scopes
     only_reads: bool = False
     searches: bool = False  # so that its results can be cited
 
 
 _KINDS = {
-    "/api/2.0/mcp/genie": Kind("genie", only_reads=True),
-    "/api/2.0/mcp/vector-search": Kind("vector-search", only_reads=True, searches=True),
-    "/api/2.0/mcp/ai-search": Kind("ai-search", only_reads=True, searches=True),
-    "/api/2.0/mcp/functions": Kind("mcp.functions", only_reads=True),
-    "/api/2.0/mcp/sql": Kind("sql"),
-    "/api/2.0/mcp/external": Kind("catalog.connections"),
-    "/ai-gateway": Kind("ai-gateway"),
+    "/api/2.0/mcp/genie": ServerKind("genie", only_reads=True),
+    "/api/2.0/mcp/vector-search": ServerKind("vector-search", only_reads=True, searches=True),
+    "/api/2.0/mcp/ai-search": ServerKind("ai-search", only_reads=True, searches=True),
+    "/api/2.0/mcp/functions": ServerKind("mcp.functions", only_reads=True),
+    "/api/2.0/mcp/sql": ServerKind("sql"),
+    "/api/2.0/mcp/external": ServerKind("catalog.connections"),
+    "/ai-gateway": ServerKind("ai-gateway"),
 }
 _FORMS = {
     "genie-space": ("genie_space", "id"),
@@ -69,9 +69,11 @@ def server_for_record(record: Mapping[str, Any]) -> McpServer:
     return McpServer(name, _path("external", name))
 
 
-def kind_at(path: str) -> Kind:
+def kind_at(path: str) -> ServerKind:
     """What is known of the server at `path` on the workspace."""
-    return next((k for start, k in _KINDS.items() if f"{path}/".startswith(f"{start}/")), Kind())
+    return next(
+        (k for start, k in _KINDS.items() if f"{path}/".startswith(f"{start}/")), ServerKind()
+    )
 
 
 def _three_parts(name: str) -> list[str]:

@@ -30,9 +30,9 @@ class McpPool:
     async def _connect(self, server: McpServer) -> AsyncIterator[ToolSource]:
         await self._check(server)
         await in_thread(_load)
-        from appkit.mcp.connection import Connection
+        from appkit.mcp.connection import McpConnection
 
-        connection = Connection(server, self._policy)
+        connection = McpConnection(server, self._policy)
         async with connection.running():
             yield connection
 

@@ -25,8 +25,8 @@ from appkit.workspace.client import Workspace
 MAX_DEFINITION_CHARS = 100_000
 MAX_INSTRUCTION_CHARS = 10_000
 
-Request = Callable[[Session, Workspace], Awaitable[Result]]
-Send = Callable[[Request, Effect, ToolContext], Awaitable[Result]]
+SessionCall = Callable[[Session, Workspace], Awaitable[Result]]
+Send = Callable[[SessionCall, Effect, ToolContext], Awaitable[Result]]
 
 _READ_RESOURCE = types.Tool(
     name="read_resource",

@@ -57,4 +57,6 @@ class Analytics(Plugin):
 
     def _export(self, recipe: Recipe, caller: Caller) -> Batches:
         """The query is run again, as the user who downloads."""
-        return exports.query(exports.Undecoded(caller=caller), self._warehouse, recipe["query"])
+        return exports.query(
+            exports.RawRowsWorkspace(caller=caller), self._warehouse, recipe["query"]
+        )

@@ -12,7 +12,7 @@ from appkit.core.files import Recipe
 from appkit.core.plugin import Plugin
 from appkit.core.results.conversion import Sampled
 from appkit.core.results.spreadsheet import Batches
-from appkit.core.results.tables import NOTE_CHARS, Place
+from appkit.core.results.tables import NOTE_CHARS, TablePath
 from appkit.core.settings import env
 from appkit.core.text import MAX_RESULT_CHARS, fitting, shorten, to_json
 from appkit.core.tools import Tool, ToolContext, tool
@@ -82,7 +82,7 @@ class _Space(AliasedResource):
         room = (MAX_RESULT_CHARS - len(to_json(answer)) - NOTE_CHARS) // len(queries)
         expired = message["status"] == "QUERY_RESULT_EXPIRED"
         first, *others = [await _result(ctx, path, query, expired, room) for query in queries]
-        recipes: dict[Place, Recipe] = {**first.recipes}
+        recipes: dict[TablePath, Recipe] = {**first.recipes}
         for position, other in enumerate(others):
             recipes |= {("moreResults", position, *at): how for at, how in other.recipes.items()}
         more = {"moreResults": [*map(dict, others)]} if others else {}
@@ -112,7 +112,7 @@ class _Space(AliasedResource):
 
 async def _export(recipe: Recipe, caller: Caller) -> Batches:
     """Genie keeps only a result's start, so for a long one it runs its query again."""
-    api, path = exports.Undecoded(caller=caller), recipe["attachment"]
+    api, path = exports.RawRowsWorkspace(caller=caller), recipe["attachment"]
     statement = None if recipe["truncated"] else await _kept_result(api, path)
     if not statement or statement.get("manifest", {}).get("truncated"):
         download = await api.request("POST", f"{path}/downloads", scope=SCOPE)

@@ -19,7 +19,7 @@ from appkit.core.definition import (
 )
 from appkit.core.principals import principals
 from appkit.errors import ConfigError, DefinitionError, Fault, available, did_you_mean
-from appkit.registry.frontmatter import Document
+from appkit.registry.frontmatter import MarkdownFile
 from appkit.registry.toolkits import Plugins
 
 log = structlog.get_logger()
@@ -70,7 +70,7 @@ class _ToolkitOptions(msgspec.Struct, forbid_unknown_fields=True):
     rename: dict[str, str] = {}
 
 
-def definition_of(document: Document, ambient: Mapping[str, AnyTool]) -> AgentDefinition:
+def definition_of(document: MarkdownFile, ambient: Mapping[str, AnyTool]) -> AgentDefinition:
     options: dict[str, Any] = {}
     faults = [*_stray_settings(document), *_unknown_keys(document, document.fields, KEYS)]
     for key, (option, hint) in KEYS.items():
@@ -97,7 +97,7 @@ def definition_of(document: Document, ambient: Mapping[str, AnyTool]) -> AgentDe
     return AgentDefinition(instructions=document.body, **options)
 
 
-def _stray_settings(document: Document) -> Iterator[Fault]:
+def _stray_settings(document: MarkdownFile) -> Iterator[Fault]:
     """Warn of settings that stand outside the frontmatter. A guard among them is a fault."""
     if not document.head and (stray := _STRAY_HEADER.search(document.body)):
         advice = "read as instructions. Put them between --- lines at the very top."
@@ -108,7 +108,7 @@ def _stray_settings(document: Document) -> Iterator[Fault]:
 
 
 def _unknown_keys(
-    document: Document, given: Mapping[str, Any], known: Mapping[str, Any]
+    document: MarkdownFile, given: Mapping[str, Any], known: Mapping[str, Any]
 ) -> Iterator[Fault]:
     """Warn of each key that is not known. One that is a guard, misspelt or indented, is a fault."""
     for key in map(str, given):
@@ -123,7 +123,7 @@ def _unknown_keys(
 
 
 def _tools(
-    document: Document, entries: list[Any], ambient: Mapping[str, AnyTool], plugins: Plugins
+    document: MarkdownFile, entries: list[Any], ambient: Mapping[str, AnyTool], plugins: Plugins
 ) -> dict[str, AnyTool]:
     tools: dict[str, AnyTool] = {}
     faults: list[Fault] = []
@@ -162,7 +162,9 @@ def _entry(
     return {name: ambient[name]}
 
 
-def from_claude_code(document: Document, our_tools: Container[str]) -> tuple[Document, list[str]]:
+def from_claude_code(
+    document: MarkdownFile, our_tools: Container[str]
+) -> tuple[MarkdownFile, list[str]]:
     """Translate the settings of a file that was written for Claude Code, which are near to ours.
 
     Also returns the models and tools that it asks for, and that only Claude Code has.

@@ -11,7 +11,7 @@ import structlog
 from appkit.core.definition import AgentDefinition, AnyTool
 from appkit.errors import DefinitionError, Fault
 from appkit.registry import agent_md, frontmatter, importer
-from appkit.registry.frontmatter import Document
+from appkit.registry.frontmatter import MarkdownFile
 from appkit.registry.skills.skill import Skill
 
 log = structlog.get_logger()
@@ -23,12 +23,12 @@ _parse = lru_cache(maxsize=2048)(frontmatter.parse)
 
 
 @dataclass
-class Found:
+class FoundAgent:
     """An agent that was found in a folder."""
 
     definition: AgentDefinition
     folder: Path
-    document: Document | None = None  # for a markdown agent
+    document: MarkdownFile | None = None  # for a markdown agent
     skills: Sequence[Skill] = ()
     missing: Sequence[str] = ()  # what it asks for that only Claude Code has
 
@@ -37,7 +37,9 @@ class Found:
 class Project:
     """What the folders held at one moment."""
 
-    agents: dict[str, Found] = field(default_factory=dict)  # markdown ones first, each kind by id
+    agents: dict[str, FoundAgent] = field(
+        default_factory=dict
+    )  # markdown ones first, each kind by id
     skills: Sequence[Skill] = ()  # the shared ones
     broken: set[str] = field(default_factory=set)
     faults: list[Fault] = field(default_factory=list)
@@ -45,7 +47,7 @@ class Project:
 
 def discover(root: Path, ambient: Mapping[str, AnyTool]) -> Project:
     project = Project()
-    found: dict[str, Found] = {}
+    found: dict[str, FoundAgent] = {}
     with importer.afresh(root):
         for name, folder in sorted(_folders(root, project.faults).items()):
             try:
@@ -59,7 +61,7 @@ def discover(root: Path, ambient: Mapping[str, AnyTool]) -> Project:
     return project
 
 
-def _warn_of_missing(agents: Mapping[str, Found]) -> None:
+def _warn_of_missing(agents: Mapping[str, FoundAgent]) -> None:
     if names := [name for name, agent in agents.items() if agent.missing]:
         missing = (thing for name in names for thing in agents[name].missing)
         log.warning(
@@ -108,19 +110,19 @@ def _warn_once(message: str, root: Path) -> None:
     log.warning(message)
 
 
-def agent_in(root: Path, folder: Path, ambient: Mapping[str, AnyTool]) -> Found | None:
+def agent_in(root: Path, folder: Path, ambient: Mapping[str, AnyTool]) -> FoundAgent | None:
     shown = folder.relative_to(root)
     definition = None
     if shown.parent == AGENTS and (folder / "agent.py").is_file():
         definition = _exported(importer.import_file(root, folder / "agent.py"), shown / "agent.py")
     if not (folder / "agent.md").is_file():
-        return Found(definition, folder) if definition else None
+        return FoundAgent(definition, folder) if definition else None
     if definition:
         raise DefinitionError(Fault("both agent.md and agent.py define it. Keep one.", shown))
     source = shown / "agent.md"
     document = _parse(frontmatter.read(root / source, source), source)
     document, missing = agent_md.from_claude_code(document, ambient)
-    return Found(agent_md.definition_of(document, ambient), folder, document, missing=missing)
+    return FoundAgent(agent_md.definition_of(document, ambient), folder, document, missing=missing)
 
 
 def _exported(module: ModuleType, source: PurePath) -> AgentDefinition | None:

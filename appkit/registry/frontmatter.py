@@ -33,7 +33,7 @@ _NOT_TEXT = ("true", "false", "null")
 
 
 @dataclass(frozen=True)
-class Document:
+class MarkdownFile:
     source: PurePath
     fields: dict[str, Any]
     body: str
@@ -72,7 +72,7 @@ def read(path: Path, source: PurePath) -> bytes:
         raise DefinitionError(Fault(f"cannot be read: {error.strerror}", source)) from None
 
 
-def parse(data: bytes, source: PurePath) -> Document:
+def parse(data: bytes, source: PurePath) -> MarkdownFile:
     def failure(message: str, line: int = 1) -> DefinitionError:
         return DefinitionError(Fault(message, source, line))
 
@@ -88,7 +88,7 @@ def parse(data: bytes, source: PurePath) -> Document:
 
     opening = _OPENING.match(text)
     if not opening:
-        return Document(source, {}, text.strip())
+        return MarkdownFile(source, {}, text.strip())
     first = opening[0].count("\n")
     closing = _CLOSING.search(text, opening.end())
     if not closing:
@@ -105,7 +105,7 @@ def parse(data: bytes, source: PurePath) -> Document:
     if not isinstance(fields, dict):
         raise failure("the frontmatter must be `key: value` lines", first + 1)
     fields = {str(key): value for key, value in fields.items()}
-    return Document(source, fields, text[closing.end() :].strip(), text[: closing.start()])
+    return MarkdownFile(source, fields, text[closing.end() :].strip(), text[: closing.start()])
 
 
 def _limit_passed(header: str) -> str | None:

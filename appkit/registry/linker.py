@@ -32,7 +32,7 @@ from appkit.models.fallbacks import Fallbacks
 from appkit.registry import toolkits
 from appkit.registry.discovery import Project
 from appkit.registry.importer import fault_of
-from appkit.registry.options import AgentOptions, Kind, applies
+from appkit.registry.options import AgentKind, AgentOptions, applies
 from appkit.registry.prompt import system_prompt
 from appkit.registry.registry import RegisteredAgent
 from appkit.registry.skills.catalog import Catalog
@@ -239,7 +239,7 @@ class Linker:
             shared = [skill for skill in shared if skill.name in wanted] if wanted else ()
         return Catalog([*own, *shared])
 
-    def _kind(self, definition: AgentDefinition) -> Kind:
+    def _kind(self, definition: AgentDefinition) -> AgentKind:
         found = self._found.get(definition)
         return "file" if found and found.document else "code"
 

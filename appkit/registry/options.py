@@ -22,7 +22,7 @@ from appkit.core.store import ThreadStore
 from appkit.errors import ConfigError
 from appkit.workspace.people import Groups
 
-Kind = Literal["file", "code"]
+AgentKind = Literal["file", "code"]
 
 
 class ByKind(TypedDict, total=False):
@@ -52,7 +52,7 @@ class AgentOptions:
 
     def __post_init__(self) -> None:
         for name in ("auto_inherit_tools", "auto_inherit_skills"):
-            check_type(name, getattr(self, name), bool | dict[Kind, bool])
+            check_type(name, getattr(self, name), bool | dict[AgentKind, bool])
         check_type("skill_credential_mode", self.skill_credential_mode, Literal["sp", "obo"])
         check_hooks(self.hooks)
         self.admins = principals("admins", self.admins)
@@ -71,5 +71,5 @@ class AgentOptions:
             raise ConfigError(f"thread_store must have the methods {methods}")
 
 
-def applies(setting: bool | ByKind, kind: Kind) -> bool:
+def applies(setting: bool | ByKind, kind: AgentKind) -> bool:
     return setting if isinstance(setting, bool) else setting.get(kind, False)

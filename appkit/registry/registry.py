@@ -10,7 +10,7 @@ from appkit.core.definition import AgentDefinition
 from appkit.core.hosted import HostedTool, Offer, Outage, ToolSource
 from appkit.core.model import Adapter
 from appkit.core.output import Output
-from appkit.core.tools import Approval, RunContext, Tool, Toolset, under_rule
+from appkit.core.tools import Approval, RunContext, Tool, Toolset, with_approval
 from appkit.errors import RequestError
 from appkit.registry.prompt import with_servers
 from appkit.registry.skills.catalog import Catalog
@@ -56,7 +56,7 @@ class RegisteredAgent:
         self, servers: tuple[tuple[str, Offer, bool], ...], closed: tuple[str, ...]
     ) -> tuple[str, Toolset]:
         own = (tool for tool in self.own_tools if tool.sub_agent not in closed)
-        remote = (under_rule(offer.tools, self.rules.get(name)) for name, offer, _ in servers)
+        remote = (with_approval(offer.tools, self.rules.get(name)) for name, offer, _ in servers)
         tools = Toolset(chain(*remote, own))
         return with_servers(self.write_prompt(tools), servers), tools
 

@@ -18,7 +18,7 @@ from appkit.core.files import File, Recipe
 from appkit.core.hooks import screen_rows
 from appkit.core.messages import FileRef, Message
 from appkit.core.results.conversion import MAX_FILES_PER_CALL, Result
-from appkit.core.results.sources import documents_in, for_trace, found_in, numbered, source_of
+from appkit.core.results.sources import documents_in, for_trace, numbered, source_of, sources_in
 from appkit.core.results.spreadsheet import CSV
 from appkit.core.results.tables import Rows, ShownTable, json_in, tables_in
 from appkit.core.spans import Span
@@ -54,7 +54,7 @@ class Delivery:
         """Returns its text. Documents are numbered now, so that parallel calls share no number."""
         if made.documents:
             log = self._context.recorder.log.outer or self._context.recorder.log
-            last = log.last_source or max((s.number for s in found_in(log.results)), default=0)
+            last = log.last_source or max((s.number for s in sources_in(log.results)), default=0)
             log.last_source = last + len(made.documents[0])
             self._numbers += range(last + 1, log.last_source + 1)
             made = made._replace(text=numbered(*made.documents, last + 1))

@@ -84,7 +84,7 @@ def _with_details(outcome: Outcome, log: Log, events: Iterable[Event]) -> Outcom
     top, found = log.top, _told(events)
     if top.model:
         found["model"] = top.model
-    if log.results and (documents := sources.found_in(log.results)):
+    if log.results and (documents := sources.sources_in(log.results)):
         found["sources"] = sources.cited(history.answer_text(top.replies), documents)
     if outcome.status == "completed" and top.output is not None:
         found["output"] = top.output

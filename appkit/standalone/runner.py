@@ -26,7 +26,7 @@ from appkit.core.settings import Settings
 from appkit.core.text import well_formed
 from appkit.errors import ConfigError, available
 from appkit.mcp.pool import McpPool
-from appkit.registry.discovery import Found, Project
+from appkit.registry.discovery import FoundAgent, Project
 from appkit.registry.folder import family_of, folders_of, root_of
 from appkit.registry.linker import Resolver
 from appkit.registry.loader import Loader
@@ -184,7 +184,9 @@ async def prepared(
             await stack.enter_async_context(_plugins.use(plugin))
         mcp = _mcp_pool(options.get("mcp", McpPolicy()), settings.production)
         loader = Loader(Resolver(AgentOptions(), settings, plugins, mcp))
-        project = Project({folder.name: Found(agent, folder) for agent, folder in folders.items()})
+        project = Project(
+            {folder.name: FoundAgent(agent, folder) for agent, folder in folders.items()}
+        )
         if wants_skills := any(agent.skills for agent in family_of(definition)):
             await loader.skills.fetch_volume()
         if folders or wants_skills:

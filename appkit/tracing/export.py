@@ -33,14 +33,14 @@ class Exporter:
     ) -> None:
         self._server, self._destination, self._on_outage = server, destination, on_outage
         self._secrets = environment_secrets()
-        self._patient_until = 0.0
+        self._give_up_at = 0.0
 
     async def send(self, queue: deque[RecordedTurn]) -> list[Exception]:
         """Send one batch from the front of `queue`.
 
         Returns an error for each trace that is lost.
         """
-        self._patient_until = time.monotonic() + PATIENCE_SECONDS
+        self._give_up_at = time.monotonic() + PATIENCE_SECONDS
         traces, errors = await in_thread(self._encode, queue)
         lost = await self._send_spans(traces)
         pending = (trace for trace in traces if trace not in lost)
@@ -90,7 +90,9 @@ class Exporter:
                 bodies.append(bytearray())
             bodies[-1] += request
         for body in bodies:
-            await self._patiently(partial(self._server.post_protobuf, path, bytes(body), headers))
+            await self._with_retries(
+                partial(self._server.post_protobuf, path, bytes(body), headers)
+            )
 
     async def _finish(self, trace: EncodedTrace) -> None:
         server = self._server
@@ -100,11 +102,11 @@ class Exporter:
             return
         tags = await self._add_row(trace)
         if trace.file:
-            await self._patiently(partial(uploads.to_signed_url, server, trace.id, trace.file))
+            await self._with_retries(partial(uploads.to_signed_url, server, trace.id, trace.file))
         elif tags.get("mlflow.trace.spansLocation") != "TRACKING_STORE":
             folder = tags["mlflow.artifactLocation"]
             file = await in_thread(trace.as_file)
-            await self._patiently(partial(uploads.to_artifact_store, server, folder, file))
+            await self._with_retries(partial(uploads.to_artifact_store, server, folder, file))
 
     async def _add_row(self, trace: EncodedTrace) -> dict[str, str]:
         """Add a trace's row, and return its tags, which say where its spans belong."""
@@ -123,15 +125,15 @@ class Exporter:
 
     async def _request(self, method: str, path: str, body: object) -> Any:
         request = partial(self._server.request, method, path, json=body, repeatable=True)
-        return await self._patiently(request)
+        return await self._with_retries(request)
 
-    async def _patiently(self, call: Callable[[], Awaitable[Any]]) -> Any:
+    async def _with_retries(self, call: Callable[[], Awaitable[Any]]) -> Any:
         """Retry a call through an outage, such as a restart of the server."""
         while True:
             try:
                 return await call()
             except TrackingError as error:
-                if not error.is_outage or time.monotonic() > self._patient_until:
+                if not error.is_outage or time.monotonic() > self._give_up_at:
                     raise
                 self._on_outage(error)
             await asyncio.sleep(RETRY_SECONDS)

@@ -35,7 +35,7 @@ _CSV_ROWS = re.compile(rb'(?:(?:[^"\n]++|"[^"]*+")*+\n)*+')
 _rows = msgspec.json.Decoder(list[list[str | None]])
 
 
-class Undecoded(Workspace):
+class RawRowsWorkspace(Workspace):
     """Leaves each `data_array` as JSON. Decoding 25 MiB at once would stall the event loop."""
 
     def decode(self, body: bytes | msgspec.Raw) -> Any:
@@ -48,7 +48,7 @@ class Undecoded(Workspace):
         return self.decode if name in ("statement_response", "result") else from_json
 
 
-async def query(workspace: Undecoded, warehouse_id: str, sql: str) -> Batches:
+async def query(workspace: RawRowsWorkspace, warehouse_id: str, sql: str) -> Batches:
     options = {"warehouse_id": warehouse_id, "statement": sql, "row_limit": MAX_ROWS}
     statement = await statements.run(workspace, options | {"byte_limit": INLINE_BYTES})
     if statement.get("manifest", {}).get("truncated"):
@@ -60,7 +60,7 @@ async def query(workspace: Undecoded, warehouse_id: str, sql: str) -> Batches:
             yield batch
 
 
-async def batches_of(workspace: Undecoded, statement: Statement) -> Batches:
+async def batches_of(workspace: RawRowsWorkspace, statement: Statement) -> Batches:
     """Of a statement that has ended. It raises rather than give fewer rows than there are."""
     statements.check(statement)
     manifest = statement["manifest"]
@@ -80,7 +80,7 @@ async def batches_of(workspace: Undecoded, statement: Statement) -> Batches:
         yield names
 
 
-async def _chunks(workspace: Undecoded, statement: Statement) -> Batches:
+async def _chunks(workspace: RawRowsWorkspace, statement: Statement) -> Batches:
     chunk, is_csv = statement.pop("result", {}), statement["manifest"].get("format") == "CSV"
     whole_rows, read = (_CSV_ROWS, _from_csv) if is_csv else (_JSON_ROWS, _from_json)
     headings = int(is_csv)  # only the first chunk has one

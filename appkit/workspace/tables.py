@@ -14,7 +14,7 @@ import msgspec
 from appkit.concurrency.blocking import in_thread
 from appkit.core.files import Recipe
 from appkit.core.results.conversion import Sampled
-from appkit.core.results.tables import NOTE_CHARS, ROWS_CUT, VALUES_CUT, distinct, shortened
+from appkit.core.results.tables import NOTE_CHARS, ROWS_CUT, VALUES_CUT, distinct, shortened_row
 from appkit.core.text import MAX_RESULT_CHARS, fitting, to_json
 from appkit.errors import ToolError
 
@@ -79,7 +79,7 @@ def _fit(table: Table, recipe: Recipe, limit: int) -> Sampled:
     rows = fitting(map(_plain_row, table.data), room)
     notes = []
     if table.data and not rows:
-        rows = shortened(_plain_row(table.data[0]), room)
+        rows = shortened_row(_plain_row(table.data[0]), room)
         notes.append(f"{VALUES_CUT} Select fewer columns, or parts of values.")
     if table.truncated or len(rows) < len(table.data):
         notes.append(

@@ -14,7 +14,7 @@ import pytest
 
 from appkit import Agents, Finish, Server, SqliteThreadStore, create_agent, create_app, tool
 from appkit.client import ApiError, Client
-from appkit.client.connection import patiently
+from appkit.client.connection import with_retries
 from appkit.core.events import Text
 from appkit.errors import Unavailable
 from appkit.runtime import recorder
@@ -66,7 +66,7 @@ class World:
         yield Finish(calls=tuple(calls))
 
     async def converse(self, client):
-        chat = await patiently(lambda: client.chat("Go", idempotency_key="once"))
+        chat = await with_retries(lambda: client.chat("Go", idempotency_key="once"))
         async for event in chat:
             if len(chat.events) == self.cancel_at:
                 await chat.cancel()

@@ -32,7 +32,7 @@ from appkit.workspace.postgres import PostgresAddress, load_driver
 if TYPE_CHECKING:
     import asyncpg
 
-    from appkit.mcp.connection import Connection
+    from appkit.mcp.connection import McpConnection
 
 
 STORE_FIX = "Check APPKIT_DATABASE_URL or, for Lakebase, the PG* variables and LAKEBASE_ENDPOINT."
@@ -106,9 +106,9 @@ async def _lakebase() -> Verdict:
         return Verdict("ok", f"_connected as {await pool.fetchval('SELECT current_user')}")
 
 
-def mcp_connections(agents: Sequence[RegisteredAgent]) -> "list[Connection]":
+def mcp_connections(agents: Sequence[RegisteredAgent]) -> "list[McpConnection]":
     sources = dict.fromkeys(source for agent in agents for source in agent.sources.values())
-    return cast("list[Connection]", list(sources))
+    return cast("list[McpConnection]", list(sources))
 
 
 def mcp_checks(agents: Sequence[RegisteredAgent]) -> Iterator[Check]:
@@ -118,7 +118,7 @@ def mcp_checks(agents: Sequence[RegisteredAgent]) -> Iterator[Check]:
         yield Check("mcp", name, partial(_mcp, connection, fix), fix, on_workspace)
 
 
-async def _mcp(connection: "Connection", fix: str) -> Verdict:
+async def _mcp(connection: "McpConnection", fix: str) -> Verdict:
     """Report on a connection that loading the agents has already tried."""
     if connection.trouble is not None:
         return Verdict("failed", connection.trouble, fix)

@@ -11,7 +11,15 @@ from msgspec.structs import replace
 
 from appkit.core.files import File, Recipe, signed_type, with_suffix
 from appkit.core.results.sources import Document, Documents
-from appkit.core.results.tables import Mask, Place, Rows, cut, cut_from_text, is_declared, rows_of
+from appkit.core.results.tables import (
+    Mask,
+    Rows,
+    TablePath,
+    cut_from_text,
+    cut_table,
+    is_query_result,
+    rows_of,
+)
 from appkit.core.text import (
     MAX_RESULT_CHARS,
     TOO_DEEP_TO_SHOW,
@@ -40,7 +48,7 @@ class Result(NamedTuple):
     files: Sequence[File] = ()
     # None unless the tables in the text are to be offered as downloads. For each that was cut, it
     # has all of the rows, or a recipe for fetching them.
-    wholes: Mapping[Place, Rows | Recipe] | None = None
+    wholes: Mapping[TablePath, Rows | Recipe] | None = None
     documents: tuple[list[Document], bool] | None = None  # and whether there were more
 
     @property
@@ -54,18 +62,18 @@ class Sampled(dict[str, Any]):
     A tool of the user's may take it and remove rows or columns. Then the recipes no longer count.
     """
 
-    def __init__(self, fields: Mapping[str, Any], recipes: Mapping[Place, Recipe]) -> None:
+    def __init__(self, fields: Mapping[str, Any], recipes: Mapping[TablePath, Recipe]) -> None:
         super().__init__(fields)
         self._recipes, self._text = recipes, recipes and to_json(fields)
 
     @property
-    def recipes(self) -> Mapping[Place, Recipe]:
+    def recipes(self) -> Mapping[TablePath, Recipe]:
         return self._recipes if self._text and to_json(dict(self)) == self._text else {}
 
 
 def quick_result_of(value: object, mask: Mask) -> Result | None:
     """As `result_of`, if `value` is small enough to convert on the event loop. Otherwise None."""
-    if not is_quick(value) or is_declared(value):
+    if not is_quick(value) or is_query_result(value):
         return None
     text = result_text(value, mask)
     return Result(text) if len(text) <= MAX_RESULT_CHARS or isinstance(value, str) else None
@@ -84,7 +92,7 @@ def result_of(value: Any, stem: str, mask: Mask) -> Result:
     value = _without_files(value, stem, files)
     if len(text := result_text(value, mask)) > MAX_RESULT_CHARS:
         with suppress(Exception):  # a row that cannot be read must not fail a call that has run
-            if table := cut(value, mask):
+            if table := cut_table(value, mask):
                 sample, place, rows = table
                 return Result(to_json(sample), files, {place: rows})
             if start := cut_from_text(text):
@@ -116,7 +124,7 @@ def file_of(name: str, data: object, media_type: str | None = None) -> File:
     if _is_picture(data):
         return File.of(with_suffix(name, "png"), png_of(data))
     table, columns = data, None
-    if isinstance(data, dict) and is_declared(data):
+    if isinstance(data, dict) and is_query_result(data):
         table, columns = data["data"], data["columns"]
     if rows := rows_of(table, columns):
         return File.of(with_suffix(name, "csv"), b"".join(rows.csv()))
@@ -157,7 +165,7 @@ def _bytes_of(data: Bytes) -> bytes:
 
 def _is_table(value: object) -> bool:
     """A short list of records is plain data, which is not worth a file of its own."""
-    return is_declared(value) or (hasattr(type(value), "columns") and bool(Frame.of(value)))
+    return is_query_result(value) or (hasattr(type(value), "columns") and bool(Frame.of(value)))
 
 
 def _is_picture(value: object) -> bool:

@@ -159,7 +159,7 @@ class Citation(NamedTuple):
     end: int
 
 
-def found_in(messages: Iterable[Message]) -> list[Source]:
+def sources_in(messages: Iterable[Message]) -> list[Source]:
     return [source for message in messages for source in message.sources]
 
 

@@ -18,7 +18,7 @@ ROWS_CUT = "The result was cut after {} rows"
 VALUES_CUT = "Values that end in … were cut."
 
 Mask = Callable[[str], str]
-Place = tuple[str | int, ...]  # the keys and positions that lead to a table in a result
+TablePath = tuple[str | int, ...]  # the keys and positions that lead to a table in a result
 
 _decoder = json.JSONDecoder(parse_constant=lambda _: None)
 
@@ -40,7 +40,7 @@ class Rows(NamedTuple):
 class ShownTable(NamedTuple):
     """A table as a result's text has it."""
 
-    place: Place
+    place: TablePath
     records: list[dict[str, Any]]
     is_cut: bool
 
@@ -76,7 +76,7 @@ def distinct(names: Sequence[str]) -> list[str]:
     return [*map(Names(reserved=set(names)).claim, names)]
 
 
-def cut(value: object, mask: Mask) -> tuple[dict[str, Any], Place, Rows] | None:
+def cut_table(value: object, mask: Mask) -> tuple[dict[str, Any], TablePath, Rows] | None:
     """A tool's own table that is too long to show: a result with its first rows, and all rows.
 
     In a dict, the table is the longest list or data frame.
@@ -101,7 +101,7 @@ def cut(value: object, mask: Mask) -> tuple[dict[str, Any], Place, Rows] | None:
     first = {str(k): shown_part(v, mask) for k, v in (_record(first) or {}).items()} or first
     kept, notes = fitting(shown_part(chain([first], items), mask), room), [shown.get("note")]
     if not kept and isinstance(first, dict):
-        kept = shortened(first, room)
+        kept = shortened_row(first, room)
         notes.append(VALUES_CUT)
     if len(kept) < (length := _length(table)):
         notes.append(f"{ROWS_CUT.format(len(kept))}, of {length}.")
@@ -123,7 +123,7 @@ def cut_from_text(text: str) -> dict[str, Any] | None:
     return {"columns": columns, "data": kept, "note": note} if kept else None
 
 
-def shortened(row: dict[str, Any], room: int) -> list[dict[str, Any]]:
+def shortened_row(row: dict[str, Any], room: int) -> list[dict[str, Any]]:
     """The row with its long values cut to fit, or no row if it has too many columns."""
     chars = room
     while (chars := chars * 2 // 3) >= 40:  # which any number fits in
@@ -142,10 +142,10 @@ def json_in(text: str) -> Any:
     return None
 
 
-def tables_in(value: Any, place: Place = (), is_cut: bool = False) -> Iterator[ShownTable]:
+def tables_in(value: Any, place: TablePath = (), is_cut: bool = False) -> Iterator[ShownTable]:
     """The tables in a result's JSON."""
     if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
-        if "data" not in place and any(map(is_declared, value)):
+        if "data" not in place and any(map(is_query_result, value)):
             for position, item in enumerate(value):
                 yield from tables_in(item, (*place, position))
         else:
@@ -159,7 +159,7 @@ def tables_in(value: Any, place: Place = (), is_cut: bool = False) -> Iterator[S
                 yield from tables_in(item, (*place, key), key in cut_keys)
 
 
-def is_declared(value: object) -> bool:
+def is_query_result(value: object) -> bool:
     """Whether it has the shape of a query's result."""
     return isinstance(value, dict) and "data" in value and isinstance(value.get("columns"), list)
 

@@ -16,7 +16,14 @@ from appkit.core.plugin import Plugin
 from appkit.core.results.conversion import Result
 from appkit.core.tools import Tool, ToolContext, tool
 from appkit.errors import ConfigError
-from appkit.plugins.charts.data import Chart, ChartRequest, Kind, chart_of, earlier_table, own_table
+from appkit.plugins.charts.data import (
+    Chart,
+    ChartKind,
+    ChartRequest,
+    chart_of,
+    earlier_table,
+    own_table,
+)
 
 NO_FONT = (
     "The server has no font for some of its characters, which are drawn as boxes. Tell the user."
@@ -54,7 +61,7 @@ class Charts(Plugin):
         self,
         ctx: ToolContext,
         result: str,
-        kind: Kind,
+        kind: ChartKind,
         x: str,
         y: Sequence[str] = (),
         by: str = "",
@@ -82,13 +89,13 @@ class Charts(Plugin):
             return await in_thread(self._draw, asked, result, ctx.earlier_results())
 
     def png(
-        self, table: object, kind: Kind, x: str, y: str | Sequence[str] = (), **options: Any
+        self, table: object, kind: ChartKind, x: str, y: str | Sequence[str] = (), **options: Any
     ) -> bytes:
         """The same chart, for a tool of your own to attach. It blocks.
 
         `table` is a list of records or a data frame, and `options` are those of `charts.draw`.
         """
-        check_type("kind", kind, Kind)
+        check_type("kind", kind, ChartKind)
         self._check()
         asked = ChartRequest(kind, x, [y] if isinstance(y, str) else y, **options)
         return self._picture(chart_of(asked, own_table(table)))[0]

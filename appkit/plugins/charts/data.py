@@ -21,7 +21,7 @@ MAX_BARS = 1500
 MAX_LISTED = 10  # results, in an error
 MAX_MAGNITUDE = 1e100
 
-Kind = Literal["bar", "line", "area", "scatter", "histogram"]
+ChartKind = Literal["bar", "line", "area", "scatter", "histogram"]
 Scale = Literal["category", "number", "time"]
 
 _DATE = re.compile(r"[12][0-9]{3}-[0-9]{2}(?P<day>-[0-9]{2}([ T].*)?)?")
@@ -32,7 +32,7 @@ _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")  # 00123
 class ChartRequest(NamedTuple):
     """What to draw, in the words of `charts.draw`."""
 
-    kind: Kind
+    kind: ChartKind
     x: str
     y: Sequence[str]
     by: str = ""
@@ -54,7 +54,7 @@ class Series(NamedTuple):
 
 @dataclass
 class Chart:
-    kind: Kind
+    kind: ChartKind
     scale: Scale
     series: list[Series]  # for bars and areas, all have the same x
     by: str

@@ -15,8 +15,8 @@ from appkit.registry.skills.skill import (
     ENTRY,
     Folder,
     LocalFolder,
-    Scope,
     Skill,
+    SkillScope,
     VolumeFolder,
     parse_skill,
 )
@@ -38,7 +38,7 @@ class SkillLibrary:
         self._per_user = per_user
         self._parsed: dict[PurePath, tuple[int, Skill]] = {}  # with the hash of its file
 
-    def scan(self, folder: Path, scope: Scope, faults: list[Fault]) -> list[Skill]:
+    def scan(self, folder: Path, scope: SkillScope, faults: list[Fault]) -> list[Skill]:
         """The skills in `folder`'s subfolders. It blocks."""
         skills, seen = [], set()
         for path in sorted(folder.glob("[!.]*/[Ss][Kk][Ii][Ll][Ll].[Mm][Dd]"), key=_links_last):
@@ -92,7 +92,7 @@ class SkillLibrary:
             log.warning(f"skipping {fault}")
         return skills
 
-    def _parse(self, data: bytes, source: PurePath, scope: Scope, folder: Folder) -> Skill:
+    def _parse(self, data: bytes, source: PurePath, scope: SkillScope, folder: Folder) -> Skill:
         if source not in self._parsed or self._parsed[source][0] != hash(data):
             self._parsed[source] = hash(data), parse_skill(data, source, scope, folder)
         return replace(self._parsed[source][1], folder=folder)

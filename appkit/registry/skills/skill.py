@@ -17,7 +17,7 @@ from appkit.registry import frontmatter
 from appkit.workspace import volumes
 from appkit.workspace.client import Workspace
 
-Scope = Literal["agent", "bundle", "volume"]
+SkillScope = Literal["agent", "bundle", "volume"]
 
 ENTRY = "SKILL.md"
 MAX_FILES = 2000
@@ -49,13 +49,13 @@ class Skill:
     description: str
     body: str
     allowed_tools: list[str]
-    scope: Scope
+    scope: SkillScope
     source: PurePath
     folder: Folder
     ignored_keys: list[str]
 
 
-def parse_skill(data: bytes, source: PurePath, scope: Scope, folder: Folder) -> Skill:
+def parse_skill(data: bytes, source: PurePath, scope: SkillScope, folder: Folder) -> Skill:
     document = frontmatter.parse(data, source)
     fields = document.fields
     for key in ("name", "description"):

@@ -17,7 +17,7 @@ MAX_CHARS = 150_000  # of all the texts in one request
 MAX_SECONDS = 3.0  # of processor time, after which a request's other texts are declined
 
 
-class Batch(Struct):
+class _Body(Struct):
     texts: Annotated[list[str], Meta(max_length=MAX_TEXTS)]
 
     def __post_init__(self) -> None:
@@ -30,7 +30,7 @@ def markdown_route() -> web.RouteDef:
 
     async def markdown(request: web.Request) -> web.Response:
         user_id = get_caller(request).user_id
-        texts = (await read_body(request, Batch)).texts
+        texts = (await read_body(request, _Body)).texts
         return json_reply({"rendered": await workers.run(user_id, lambda: _render_all(texts))})
 
     return web.post("/api/agents/markdown", markdown)

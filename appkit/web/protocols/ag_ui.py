@@ -27,7 +27,14 @@ from appkit.web.protocols.client_messages import (
 )
 from appkit.web.protocols.large_bodies import Pausing, in_thread_if_large, large_body
 from appkit.web.protocols.submission import Submission, submit
-from appkit.web.protocols.ui_streams import ApprovalReply, Camel, Cursor, Kind, Payloads, UiEncoder
+from appkit.web.protocols.ui_streams import (
+    ApprovalReply,
+    Camel,
+    PartKind,
+    Payloads,
+    Progress,
+    UiEncoder,
+)
 from appkit.web.replies import Refusal
 from appkit.web.sse import CUT_OFF, Payload, send_data
 
@@ -139,13 +146,13 @@ async def run_agent(request: web.Request) -> web.StreamResponse:
         spool.require_whole("resume", replies)
         # The client must answer each interrupt even when its user has moved on to a new message.
         if replies and not await _has_new_message(request, body.thread_id, sent):
-            run, cursor = await ui_streams.decide(request, body.thread_id, sent, replies)
+            run, progress = await ui_streams.decide(request, body.thread_id, sent, replies)
         elif any(reply.approved for reply in replies):
             raise InvalidField("resume", "an approval cannot come together with a new message")
         else:
             run = (await submit(request, body, spool, submission)).run
-            cursor = await ui_streams.from_start(run)
-    return await send_data(request, run, _Encoder(request, cursor, body.thread_id, body.run_id))
+            progress = await ui_streams.from_start(run)
+    return await send_data(request, run, _Encoder(request, progress, body.thread_id, body.run_id))
 
 
 def error_reply(request: web.Request, refusal: Refusal) -> web.Response:
@@ -165,8 +172,10 @@ async def _has_new_message(
 
 
 class _Encoder(UiEncoder):
-    def __init__(self, request: web.Request, cursor: Cursor, thread_id: str, run_id: str) -> None:
-        super().__init__(request, cursor)
+    def __init__(
+        self, request: web.Request, progress: Progress, thread_id: str, run_id: str
+    ) -> None:
+        super().__init__(request, progress)
         self._run = {"threadId": thread_id, "runId": run_id}
         self._message_id = ""  # of the assistant's message that takes this step's calls
         self._step_parts: list[str] = []
@@ -179,7 +188,7 @@ class _Encoder(UiEncoder):
         self._message_id, self._step_parts = step_id, []
         return ()
 
-    def begin(self, kind: Kind, part_id: str) -> Payloads:
+    def begin(self, kind: PartKind, part_id: str) -> Payloads:
         self._step_parts.append(part_id)
         if kind == "text":
             self._message_id = part_id
@@ -188,10 +197,10 @@ class _Encoder(UiEncoder):
         role = "assistant" if kind == "text" else "reasoning"
         yield {"type": f"{_EVENTS[kind]}_START", "messageId": part_id, "role": role}
 
-    def delta(self, kind: Kind, part_id: str, text: str) -> Payload:
+    def delta(self, kind: PartKind, part_id: str, text: str) -> Payload:
         return {"type": f"{_EVENTS[kind]}_CONTENT", "messageId": part_id, "delta": text}
 
-    def end(self, kind: Kind, part_id: str) -> Payloads:
+    def end(self, kind: PartKind, part_id: str) -> Payloads:
         yield {"type": f"{_EVENTS[kind]}_END", "messageId": part_id}
         if kind == "reasoning":
             yield {"type": "REASONING_END", "messageId": part_id}

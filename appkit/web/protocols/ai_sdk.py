@@ -27,7 +27,14 @@ from appkit.web.protocols.client_messages import (
 )
 from appkit.web.protocols.large_bodies import Pausing, in_thread_if_large, large_body
 from appkit.web.protocols.submission import Submission, submit
-from appkit.web.protocols.ui_streams import ApprovalReply, Camel, Cursor, Kind, Payloads, UiEncoder
+from appkit.web.protocols.ui_streams import (
+    ApprovalReply,
+    Camel,
+    PartKind,
+    Payloads,
+    Progress,
+    UiEncoder,
+)
 from appkit.web.replies import Refusal
 from appkit.web.sse import CUT_OFF, DONE, Payload, send_data
 
@@ -143,20 +150,20 @@ async def chat(request: web.Request) -> web.StreamResponse:
     async with large_body(request, ChatRequest) as (body, spool):
         submission = await in_thread_if_large(request, body.submission, request.query.get("agent"))
         if replies := body.replies():
-            run, cursor = await ui_streams.decide(request, body.id, submission.messages, replies)
+            run, progress = await ui_streams.decide(request, body.id, submission.messages, replies)
         else:
             run = (await submit(request, body, spool, submission)).run
-            cursor = await ui_streams.from_start(run)
+            progress = await ui_streams.from_start(run)
     is_new = body.messages[-1].role != "assistant"
-    return await send_data(request, run, _Encoder(request, cursor, is_new), _HEADERS)
+    return await send_data(request, run, _Encoder(request, progress, is_new), _HEADERS)
 
 
 @routes.get("/api/agents/ai-sdk/{id}/stream", allow_head=False)
 async def resume(request: web.Request) -> web.StreamResponse:
     if (run := await ui_streams.active_run(request, path_id(request))) is None:
         return web.Response(status=204)
-    cursor = await ui_streams.from_start(run)
-    return await send_data(request, run, _Encoder(request, cursor, is_new=True), _HEADERS)
+    progress = await ui_streams.from_start(run)
+    return await send_data(request, run, _Encoder(request, progress, is_new=True), _HEADERS)
 
 
 def error_reply(request: web.Request, refusal: Refusal) -> web.Response:
@@ -165,8 +172,8 @@ def error_reply(request: web.Request, refusal: Refusal) -> web.Response:
 
 
 class _Encoder(UiEncoder):
-    def __init__(self, request: web.Request, cursor: Cursor, is_new: bool) -> None:
-        super().__init__(request, cursor)
+    def __init__(self, request: web.Request, progress: Progress, is_new: bool) -> None:
+        super().__init__(request, progress)
         self._is_new = is_new  # false if the stream goes on with the client's last message
         self._in_step = False
         self._asked: dict[str, str] = {}  # approvals' ids, by their calls'
@@ -180,13 +187,13 @@ class _Encoder(UiEncoder):
         self._in_step = True
         yield {"type": "start-step"}
 
-    def begin(self, kind: Kind, part_id: str) -> Payloads:
+    def begin(self, kind: PartKind, part_id: str) -> Payloads:
         yield {"type": f"{kind}-start", "id": part_id}
 
-    def delta(self, kind: Kind, part_id: str, text: str) -> Payload:
+    def delta(self, kind: PartKind, part_id: str, text: str) -> Payload:
         return {"type": f"{kind}-delta", "id": part_id, "delta": text}
 
-    def end(self, kind: Kind, part_id: str) -> Payloads:
+    def end(self, kind: PartKind, part_id: str) -> Payloads:
         yield {"type": f"{kind}-end", "id": part_id}
 
     def take_back(self) -> Payloads:
@@ -219,7 +226,7 @@ class _Encoder(UiEncoder):
 
     def resolved(self, event: events.ApprovalResolved) -> Payloads:
         asked, approved = event.approval_id, event.decision == "approve"
-        is_known = any(reply[:2] == (asked, approved) for reply in self._cursor.replies)
+        is_known = any(reply[:2] == (asked, approved) for reply in self._progress.replies)
         if asked in self._asked.values() and not is_known:
             yield {"type": "tool-approval-response", "approvalId": asked, "approved": approved}
 

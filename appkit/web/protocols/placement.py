@@ -20,7 +20,7 @@ from appkit.web.protocols import ids
 from appkit.web.protocols.client_messages import ClientMessage
 
 
-class Place(NamedTuple):
+class Placement(NamedTuple):
     new: Sequence[ClientMessage]  # the client's messages that the thread does not have
     thread: Thread | None = None
     end: int = 0  # how many of the thread's messages come before those
@@ -46,25 +46,25 @@ _NOTHING = _Shared(0, 0)
 
 async def after_response(
     request: web.Request, response_id: str, sent: Sequence[ClientMessage]
-) -> Place:
+) -> Placement:
     thread = await own_thread(request, thread_of(response_id))
     if not (thread and (end := endings(thread).get(response_id))):
         if await runs_of(request).going(response_id, get_caller(request).user_id):
             raise Conflict(f"Response {response_id} is not over yet. Wait for it, or cancel it.")
         raise NotFound(f"Response {response_id} not found")
-    return Place(sent, thread, end)
+    return Placement(sent, thread, end)
 
 
-async def after_calls(request: web.Request, sent: Sequence[ClientMessage]) -> Place:
+async def after_calls(request: web.Request, sent: Sequence[ClientMessage]) -> Placement:
     """A request that names no thread goes on with the one that handed its last calls back."""
     thread = await own_thread(request, _thread_named_by_calls(sent))
     place = _in_thread(sent, thread)
-    return place if place.end else Place(sent)
+    return place if place.end else Placement(sent)
 
 
 async def in_conversation(
     request: web.Request, prefix: str, sent: Sequence[ClientMessage]
-) -> Place:
+) -> Placement:
     """The conversation's newest thread, unless the history fits an older one better.
 
     That happens when a user switches back to an answer that they had regenerated.
@@ -110,15 +110,17 @@ def _thread_named_by_calls(sent: Sequence[ClientMessage]) -> str | None:
     return ids.thread_in(answer.calls[-1].id) if answer and answer.calls else None
 
 
-def _in_thread(sent: Sequence[ClientMessage], thread: Thread | None) -> Place:
+def _in_thread(sent: Sequence[ClientMessage], thread: Thread | None) -> Placement:
     if thread is None:
-        return Place(sent)
+        return Placement(sent)
     start, end = _last_shared(sent, thread)
     if not start:
-        return Place(sent, thread, end)
+        return Placement(sent, thread, end)
     # The thread has the results of the agent's own calls, so the client's copies are left out.
     awaited = _handed_back_ids(thread.messages[end - 1])
-    return Place([m for m in sent[start:] if m.role != "tool" or m.call_id in awaited], thread, end)
+    return Placement(
+        [m for m in sent[start:] if m.role != "tool" or m.call_id in awaited], thread, end
+    )
 
 
 def _last_shared(sent: Sequence[ClientMessage], thread: Thread) -> _Shared:

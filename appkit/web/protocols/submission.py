@@ -25,7 +25,7 @@ from appkit.web.identity import get_caller
 from appkit.web.protocols import ids, placement
 from appkit.web.protocols.client_messages import ClientMessage, files_of, messages_of
 from appkit.web.protocols.large_bodies import Spool, in_thread_if_large
-from appkit.web.protocols.placement import Place
+from appkit.web.protocols.placement import Placement
 
 MAX_INSTRUCTION_CHARS = 4 * MAX_MESSAGE_CHARS  # of all that a request has
 
@@ -115,7 +115,7 @@ async def _start(
 
 
 async def _turn(
-    request: web.Request, spool: Spool, submission: Submission, place: Place, key: Key | None
+    request: web.Request, spool: Spool, submission: Submission, place: Placement, key: Key | None
 ) -> Turn:
     earlier, registry = place.earlier, supervisor_of(request).registry
     last_agent = history.last_agent(earlier) if len(registry.agents) > 1 else None
@@ -158,7 +158,7 @@ async def _turn(
     return turn
 
 
-def _going_on(turn: Turn, place: Place, interrupts: bool) -> Turn:
+def _going_on(turn: Turn, place: Placement, interrupts: bool) -> Turn:
     """The turn at the end of its thread.
 
     In a conversation it interrupts a run that is at work there, as in chat. Otherwise it raises
@@ -171,7 +171,7 @@ def _going_on(turn: Turn, place: Place, interrupts: bool) -> Turn:
     return replace(turn, messages=messages, thread_id=thread.id, thread=thread, after=after)
 
 
-async def _new_thread_id(runs: Runs, prefix: str, place: Place, user_id: str) -> str:
+async def _new_thread_id(runs: Runs, prefix: str, place: Placement, user_id: str) -> str:
     """A branch first ends the conversation's runs, or a write that was taken back could run."""
     if place.thread is None:
         return next_branch(prefix, None)
@@ -192,7 +192,9 @@ def _with_files(message: Message, files: Sequence[File]) -> Message:
     return structs.replace(message, files=tuple(refs))
 
 
-def _with_clients_ids(messages: Sequence[Message], place: Place, thread_id: str) -> list[Message]:
+def _with_clients_ids(
+    messages: Sequence[Message], place: Placement, thread_id: str
+) -> list[Message]:
     """A user's message gets an id made from the client's, by which it is known if sent again."""
     taken, result = {message.id for message in place.earlier}, [*messages]
     for position, sent in enumerate(place.new):

@@ -25,7 +25,7 @@ from appkit.web.protocols.client_messages import ClientMessage
 from appkit.web.protocols.placement import last_response
 from appkit.web.sse import Payload
 
-Kind = Literal["text", "reasoning"]
+PartKind = Literal["text", "reasoning"]
 Payloads = Iterable[object]
 
 
@@ -42,7 +42,7 @@ class ApprovalReply(NamedTuple):
     args: str | None = None  # as JSON
 
 
-class Cursor(NamedTuple):
+class Progress(NamedTuple):
     """How far a client has come in a run."""
 
     replies: Sequence[ApprovalReply] = ()  # those that its request brings
@@ -50,9 +50,9 @@ class Cursor(NamedTuple):
     settled: frozenset[str] = frozenset()  # approvals that are decided, so the stream goes on
 
 
-async def from_start(run: RunReader) -> Cursor:
+async def from_start(run: RunReader) -> Progress:
     """For a client that has seen nothing of the run, which may be well under way."""
-    return Cursor(settled=_settled_in(await run.so_far()))
+    return Progress(settled=_settled_in(await run.so_far()))
 
 
 async def active_run(request: web.Request, conversation: str) -> RunReader | None:
@@ -68,7 +68,7 @@ async def decide(
     conversation: str,
     sent: Sequence[ClientMessage],
     replies: Sequence[ApprovalReply],
-) -> tuple[RunReader, Cursor]:
+) -> tuple[RunReader, Progress]:
     """A reply that comes too late, or twice, changes nothing. Its sender is told what happened."""
     runs, caller, response_id = runs_of(request), get_caller(request), last_response(sent)
     finding = runs.recall(response_id, caller) if response_id else active_run(request, conversation)
@@ -82,7 +82,7 @@ async def decide(
         action: Literal["approve", "deny"] = "approve" if reply.approved else "deny"
         order = Order(action, reply.approval_id, caller.user_id, reply.reason, reply.args)
         await runs.decide(run.id, caller, order)
-    return run, Cursor(replies, max(answered, key=asked.index), settled | answered)
+    return run, Progress(replies, max(answered, key=asked.index), settled | answered)
 
 
 def _settled_in(past: Sequence[Event]) -> frozenset[str]:
@@ -100,11 +100,13 @@ class UiEncoder(ABC):
     Of a sub-agent's work, only its gated calls and its files are shown.
     """
 
-    def __init__(self, request: web.Request, cursor: Cursor) -> None:
+    def __init__(self, request: web.Request, progress: Progress) -> None:
         self.is_over = False
-        self._request, self._cursor = request, cursor
-        self._is_muted = cursor.asked is not None  # while it passes what the client has seen
-        self._open: tuple[Kind, str] | None = None  # the part that is being streamed, and its id
+        self._request, self._progress = request, progress
+        self._is_muted = progress.asked is not None  # while it passes what the client has seen
+        self._open: tuple[PartKind, str] | None = (
+            None  # the part that is being streamed, and its id
+        )
         self._id_prefix, self._id_count = "", 0
         self._unshown: dict[str, ToolCall] = {}
         self._shown: set[str] = set()
@@ -122,7 +124,7 @@ class UiEncoder(ABC):
             return self._encode(event)
         for _ in self._encode(event):
             pass
-        if isinstance(event, ApprovalPending) and event.approval_id == self._cursor.asked:
+        if isinstance(event, ApprovalPending) and event.approval_id == self._progress.asked:
             self._is_muted = False
         self.is_over = False  # an earlier approval pauses nothing
         return ()
@@ -130,7 +132,7 @@ class UiEncoder(ABC):
     def _encode(self, event: Event) -> Iterator[object]:
         match event:
             case events.Text(text, None) | events.Thinking(text, None):
-                kind: Kind = "text" if isinstance(event, events.Text) else "reasoning"
+                kind: PartKind = "text" if isinstance(event, events.Text) else "reasoning"
                 if not self._open or self._open[0] != kind:
                     yield from self._begin(kind)
                 assert self._open
@@ -180,10 +182,10 @@ class UiEncoder(ABC):
         if event.by:  # the stream stays open while someone else decides
             yield self.custom("approval_pending", approval_fields(event, self._started.stream_id))
         else:
-            self.is_over = event.approval_id not in self._cursor.settled
+            self.is_over = event.approval_id not in self._progress.settled
             yield from self.approval(event, pauses=self.is_over)
 
-    def _begin(self, kind: Kind) -> Iterator[object]:
+    def _begin(self, kind: PartKind) -> Iterator[object]:
         yield from self._close()
         yield from self._step()
         self._open, self._has_unstored_text = (kind, self._next_id()), True
@@ -225,13 +227,13 @@ class UiEncoder(ABC):
     def step(self, step_id: str) -> Payloads: ...
 
     @abstractmethod
-    def begin(self, kind: Kind, part_id: str) -> Payloads: ...
+    def begin(self, kind: PartKind, part_id: str) -> Payloads: ...
 
     @abstractmethod
-    def delta(self, kind: Kind, part_id: str, text: str) -> Payload: ...
+    def delta(self, kind: PartKind, part_id: str, text: str) -> Payload: ...
 
     @abstractmethod
-    def end(self, kind: Kind, part_id: str) -> Payloads: ...
+    def end(self, kind: PartKind, part_id: str) -> Payloads: ...
 
     @abstractmethod
     def take_back(self) -> Payloads:

@@ -27,7 +27,7 @@ _REASONS = {
 }
 
 
-class Screen:
+class Display:
     """Answers go to standard output and all else to standard error, so that a pipe gets answers."""
 
     def __init__(self) -> None:
