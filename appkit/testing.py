@@ -26,7 +26,6 @@ from appkit.plugins.server import Server
 
 __all__ = ["ScriptedModel", "call", "serving"]
 
-
 Part = str | RequestedCall | Thinking | Finish | Exception | asyncio.Event
 Reply = Part | list[Part]
 

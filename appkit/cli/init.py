@@ -24,8 +24,6 @@ TEMPLATE = Path(__file__).parent / "template"
 APP_PREFIX = "agent-"  # by which Databricks tells agents from other apps
 MAX_APP_NAME_CHARS = 30
 UV_FILES = ("pyproject.toml", "app.yaml", "databricks.yml", "Dockerfile", ".dockerignore")
-
-
 PACKAGE = Path(__file__).parent.parent
 WHEEL_NAME = re.compile(rb"appkit_agents-[\w.+]+-py3-none-any\.whl")
 

@@ -45,7 +45,7 @@ async def decide(
     reason: str | None = None,
 ) -> bool:
     """Answer an `appkit.approval_pending` event, or an item of the inbox. False if too late."""
-    if isinstance(approve, str | Mapping | Awaitable):  # each is true, even "deny"
+    if isinstance(approve, str | Mapping | Awaitable):  # these are truthy, even "deny"
         raise ConfigError(f"approve must be True or False, and is {approve!r:.60}.")
     body = {"streamId": pending["stream_id"], "approvalId": pending["approval_id"]}
     body |= {"decision": "approve" if approve else "deny", "args": args, "reason": reason}

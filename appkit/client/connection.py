@@ -30,7 +30,7 @@ class ApiError(AppKitError):
 
 
 async def with_retries(request: Callable[[], Awaitable[T]]) -> T:
-    """Repeat a request that is safe to repeat, while the app is out of reach or out of order."""
+    """Repeat a request that is safe to repeat, while the app is down or unreachable."""
     give_up_at, wait = time.monotonic() + PATIENCE_SECONDS, 0.05
     while True:
         try:

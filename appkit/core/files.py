@@ -19,12 +19,12 @@ from appkit.errors import ConfigError, NotFound, RequestError, TooLarge
 
 T = TypeVar("T")
 
-MAX_FILE_BYTES = 25 << 20  # of a file that a user sends
-MAX_MADE_BYTES = 256 << 20  # of one that a tool makes
-MAX_FILES = 10  # of one message
+MAX_FILE_BYTES = 25 << 20  # for a file that a user sends
+MAX_MADE_BYTES = 256 << 20  # for a file that a tool makes
+MAX_FILES = 10  # in one message
 MAX_NAME_CHARS = 200
-CHUNK_BYTES = 256 << 10  # never change it: stored files are read by it
-HEAD_BYTES = 1024  # at the start of a file, from which its type is told
+CHUNK_BYTES = 256 << 10  # never change it: stored files are split at this size
+HEAD_BYTES = 1024  # the start of a file, which tells its type
 
 PDF, BINARY = "application/pdf", "application/octet-stream"
 IMAGES = "image/png", "image/jpeg", "image/gif", "image/webp"  # those that models take
@@ -164,7 +164,7 @@ def listed(files: Sequence[T]) -> Sequence[T]:
 
 
 async def load(given: Given) -> File:
-    """A file that a program wants to send."""
+    """Read a file that a program wants to send."""
     match given:
         case File():
             return given
@@ -195,7 +195,10 @@ async def at_most(limit: int, name: str, data: AsyncIterable[bytes]) -> AsyncIte
 
 
 def file_name(given: str) -> str:
-    """One line with no folders, and no invisible characters, which could disguise a suffix."""
+    """Make a name safe: one line, with no folders and no invisible characters.
+
+    Invisible characters could disguise a suffix.
+    """
     last = re.split(r"[/\\]", well_formed(given[-10 * MAX_NAME_CHARS :]))[-1]
     seen = "".join(c for c in " ".join(last.split()) if unicodedata.category(c)[0] != "C")
     name = unicodedata.normalize("NFC", seen)
@@ -205,7 +208,7 @@ def file_name(given: str) -> str:
 
 
 def with_suffix(name: str, suffix: str) -> str:
-    """The suffix replaces one that names a type of file, and is added to any other."""
+    """Add a suffix to a name. It replaces an old one only if that names a type of file."""
     stem, _, old = name.rpartition(".")
     if old.lower() == suffix and stem:
         return name
@@ -213,7 +216,7 @@ def with_suffix(name: str, suffix: str) -> str:
 
 
 def media_type_of(name: str, head: bytes, declared: str | None = None) -> str:
-    """By its first bytes, or else by what was declared, or else by its name."""
+    """Tell a file's type by its first bytes, or else by what was declared, or else by its name."""
     if signed := signed_type(head):
         return signed
     named = _BY_SUFFIX.get(Path(name).suffix[1:].lower(), BINARY)
@@ -226,7 +229,7 @@ def media_type_of(name: str, head: bytes, declared: str | None = None) -> str:
 
 
 def signed_type(head: bytes) -> str | None:
-    """The type of an image or a PDF that starts like this."""
+    """Tell an image or a PDF by its first bytes. Returns None for any other file."""
     return next((kind for kind, mark in _SIGNATURES.items() if mark.match(head[:HEAD_BYTES])), None)
 
 

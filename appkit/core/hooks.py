@@ -67,7 +67,7 @@ def check_hooks(hooks: object) -> None:
 
 
 def _refuse_unknown_methods(kind: type) -> None:
-    """A misspelt hook would never run, and so let through all that it was written to stop."""
+    """Refuse a misspelt hook, which would never run and so would stop nothing."""
     for name in dir(kind):
         if name in _METHODS or name.startswith("_") or not callable(getattr(kind, name)):
             continue

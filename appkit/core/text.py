@@ -19,11 +19,8 @@ TOO_DEEP_TO_SHOW = (
     "[The tool ran, but its result contains itself or is nested too deep to be shown.]"
 )
 
-
 # What can move the cursor or reorder a line, and what UTF-8 or XML cannot hold.
-_CONTROLS = re.compile(
-    "[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
-)
+_CONTROLS = "[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
 
 
 def well_formed(text: str) -> str:
@@ -103,12 +100,12 @@ def shorten(value: Any, chars: int) -> Any:
 
 
 async def collect(items: AsyncIterable[object]) -> list[object]:
-    """As many of `items` as `result_text` will show."""
+    """Read as many of `items` as `result_text` will show."""
     copier, collected = _Copier(str, MAX_RESULT_CHARS), []
     async for item in items:
         collected.append(copier.copy(item))
         if copier.is_full_after(1):
-            return [*collected, "…"]  # which shows only if masking has made room for it
+            return [*collected, "…"]  # the mark is cut off too, unless masking shortens the text
     return collected
 
 
@@ -133,7 +130,8 @@ def file_text(name: str, data: bytes, encoding: str, *, whole: bool = True) -> s
 
 
 def _shown(mask: Callable[[str], str], text: str) -> str:
-    # A secret that this first cut splits is far past the last, unless masking shrinks the text.
+    # Masking only the start is quicker. A secret that is split there lies far beyond what is
+    # shown, unless masking has shortened the text a lot. Then all of it is masked.
     head = mask(text[: 4 * MAX_RESULT_CHARS])
     if len(text) > 4 * MAX_RESULT_CHARS and len(head) < 2 * MAX_RESULT_CHARS:
         head = mask(text)
@@ -218,7 +216,7 @@ _encoder = msgspec.json.Encoder(enc_hook=plain)
 
 def printable(text: str) -> str:
     """`text` with each control character spelled out, for a terminal or a report."""
-    return _CONTROLS.sub(lambda found: spelled(found[0]), text.replace("\r\n", "\n"))
+    return re.sub(_CONTROLS, lambda found: spelled(found[0]), text.replace("\r\n", "\n"))
 
 
 def spelled(character: str) -> str:

@@ -29,7 +29,6 @@ from appkit.errors import ConfigError, available
 
 BY_OTHERS_MS = 7 * 24 * 3600 * 1000
 
-
 Effect = Literal["read", "write", "update", "destructive"]
 Screen = Callable[[str], Awaitable[str]]  # passes a text through the `on_message` hooks
 
@@ -120,10 +119,10 @@ class Tool:
     approval: Approval | None = None
     of_plugin: bool = False
     sub_agent: str | None = None  # the key of the sub-agent that it stands for
-    takes_result_ids: bool = False  # so the models of its run are shown them
+    takes_result_ids: bool = False  # if so, models in its runs are shown each result's id
     # Fetches the whole of a table that the tool has cut, for the user who downloads it.
     export: Callable[[Recipe, Caller], Batches] | None = None
-    is_personal: bool = False  # so the audit, which is never deleted, leaves out what it is given
+    is_personal: bool = False  # if so, the audit leaves out its arguments and results
     is_callers: bool = False  # the run hands its calls back, for the caller to run
     # Adds to the prompt of any agent that has this tool. It is called once a run.
     briefing: Callable[[RunContext], Awaitable[str]] | None = None
@@ -155,7 +154,7 @@ class Tool:
         return self.mutating or self.approval is not None
 
     def needs_approval(self, gate_is_on: bool) -> bool:
-        """A rule that names who decides holds even where the gate is off."""
+        """Whether a call may need approval. A rule with `by` applies even if the gate is off."""
         return self.gated and (gate_is_on or bool(self.approval and self.approval.by))
 
     @property
@@ -246,7 +245,7 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOp
 
 
 def with_approval(tools: Sequence[Tool], approval: Approval | None) -> Sequence[Tool]:
-    """A rule for a set of tools is for those that are gated or, if none is, for them all."""
+    """Give a rule to the tools that are gated or, if none is, to them all."""
     if approval is None:
         return tools
     for_all = not any(each.gated for each in tools)
@@ -259,7 +258,7 @@ def check_effect(effect: object) -> None:
 
 
 def _collecting(generator: Callable[..., Any]) -> Callable[..., Awaitable[list[object]]]:
-    """An async generator's result is the list of what it yields, as a plain generator's is."""
+    """Wrap an async generator, so that its result is the list of what it yields."""
 
     @wraps(generator)
     async def collected(*args: Any, **kwargs: Any) -> list[object]:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, get_origin
 
 import msgspec
 
-# So many values overflow a tool's result, however short each is: without labels, and with.
+# A tool's result cannot hold more values than this, however short each is. A cell has a label too.
 MAX_ITEMS = 25_000
 MAX_CELLS = 10_000
 PART_ITEMS = 100
@@ -53,7 +53,7 @@ class Names:
 
 
 def simpler(value: Any) -> Any:
-    """A stand-in that is nearer to JSON: at last a scalar, `Fields` or an iterator of items."""
+    """Take one step towards JSON. Repeated, it gives a scalar, `Fields` or an iterator of items."""
     kind = type(value)
     if kind is list:
         return iter(value)
@@ -89,7 +89,7 @@ def simpler(value: Any) -> Any:
         return value.item()
     if isinstance(value, Iterable):
         return iter(value)
-    if str(value) == object.__repr__(value):  # which says nothing
+    if str(value) == object.__repr__(value):  # the default, which shows only an address
         names = [*getattr(value, "__dict__", ()), *getattr(kind, "__slots__", ())]
         return {name: getattr(value, name, None) for name in names if not name.startswith("_")}
     return msgspec.to_builtins(value, enc_hook=str)  # dates, decimals and the like
@@ -108,7 +108,7 @@ def check_nesting(document: object) -> None:
 
 
 def finite(number: float) -> float | str | None:
-    """JSON has neither NaN, which marks a missing value, nor infinities."""
+    """Replace NaN, which marks a missing value, with None, and an infinity with text."""
     if math.isfinite(number):
         return number
     return None if math.isnan(number) else str(number)
@@ -133,7 +133,10 @@ def _fields(value: Any) -> Iterable[tuple[str, Any]] | None:
 
 
 def _is_long_model(value: Any) -> bool:
-    """A pydantic model that holds a long list, and has no code that must see that list whole."""
+    """Whether it is a pydantic model with a long list, which may be dumped in parts.
+
+    One with serializers of its own may not, because they must see the whole list.
+    """
     kind, pydantic = type(value), sys.modules.get("pydantic.main")
     if not pydantic or getattr(kind, "model_dump", None) is not pydantic.BaseModel.model_dump:
         return False
@@ -237,19 +240,19 @@ def _from_pandas(table: Any) -> Frame:
 
 
 def _array_of(column: Any) -> Any:
-    """numpy's own array is quicker to read, and gives the garbage collector nothing to visit."""
+    """Prefer numpy's own array: it is quicker to read, and costs the garbage collector nothing."""
     is_plain = re.fullmatch(r"u?int\d+|float64|bool", str(column.dtype))
     return column.to_numpy() if is_plain else column.array
 
 
 def _heading(label: object) -> str:
-    """That of a column under several headings, such as ("price", "mean"), is `price.mean`."""
+    """Name a column. One under several headings, such as ("price", "mean"), is `price.mean`."""
     parts = label if isinstance(label, tuple) else (label,)
     return ".".join(filter(None, map(str, parts)))
 
 
 def _cells(part: Any) -> Iterator[Any]:
-    """A library makes Python's values of a whole array far sooner than of each item."""
+    """Yield an array's items as Python values. Converting it whole is far quicker than by item."""
     kind = str(getattr(part, "dtype", ""))
     if kind == "Float32" and hasattr(part, "rechunk"):  # or 0.1 would be 0.10000000149011612
         part = part.cast(str).cast(float)

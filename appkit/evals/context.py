@@ -18,8 +18,8 @@ Pending = Coroutine[Any, Any, T]
 
 JUDGE_THRESHOLD = 0.5
 DISPOSITIONS = ("ok", "error", "denied", "expired", "cancelled", "not_run", "unknown")
-# A denied call was sound, and it is the eval that kept it from running.
-SOUND = ("ok", "denied")
+# A denied call counts as made, since it is the eval that kept it from running.
+COUNTS_AS_CALLED = ("ok", "denied")
 
 
 class Skipped(BaseException):
@@ -54,7 +54,8 @@ class EvalContext:
         if not (isinstance(message, str) and (listed(files) or message)):
             raise ConfigError(f"t.send needs some text, and got {quote(message)}.")
         if not isinstance(approve, bool) and (
-            not callable(approve) or inspect.iscoroutinefunction(approve)  # a coroutine is true
+            not callable(approve)
+            or inspect.iscoroutinefunction(approve)  # its result would be truthy
         ):
             raise ConfigError("approve is True, False or a plain function of (name, args).")
         return self._watch(self._conversation.send(message, approve, files, inputs))
@@ -162,7 +163,7 @@ class EvalContext:
     ) -> AssertionHandle:
         if disposition not in (None, *DISPOSITIONS):
             raise ConfigError(f"There is no disposition {disposition!r}. {available(DISPOSITIONS)}")
-        calls, wanted = self._calls(name), (disposition,) if disposition else SOUND
+        calls, wanted = self._calls(name), (disposition,) if disposition else COUNTS_AS_CALLED
         found = any(call.disposition in wanted and contains(call.args, args) for call in calls)
         seen = _described(calls) if calls else self._tools_called()
         return self._expect(label, found, f"expected {quote(args)}; {seen}" if args else seen)

@@ -25,15 +25,13 @@ from appkit.workspace.client import Workspace
 from appkit.workspace.statements import execute
 
 QUERY_SECONDS = 600  # a stopped warehouse takes minutes to start
+MAX_FILE_BYTES = 256 << 20
 
 _TABLE = re.compile(r"[\w-]+\.[\w-]+\.[\w-]+", re.ASCII)
 _ROW = '{"inputs": {...}, "expectations": {...}}'
 _USER_ROLES = ("user", "human")
 _OTHER_ROLES = ("assistant", "ai", "model", "system", "developer", "tool", "function")
 _RESPONSES_ITEMS = ("function_call", "function_call_output", "reasoning")  # which have no role
-
-
-MAX_FILE_BYTES = 256 << 20
 
 _BETWEEN_RECORDS = re.compile(r"[\s,]*")
 _INPUTS_COLUMN = re.compile(r"\s*inputs\s*(\.|$)", re.IGNORECASE)

@@ -126,7 +126,7 @@ class MlflowReport:
 
 
 def _assessments(result: EvalResult, run_id: str) -> Iterator[Json]:
-    """One for the eval as a whole, and one for each of its assertions."""
+    """Yield one assessment for the eval as a whole, and one for each of its assertions."""
     seen: Counter[str] = Counter()
 
     def assessment(label: str, source: Json, value: float, why: str | None, **more: str) -> Json:

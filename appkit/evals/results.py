@@ -38,7 +38,7 @@ class EvalTurn(msgspec.Struct):
 
     @property
     def problem(self) -> str | None:
-        """Return the failure to an eval, which thereby takes over judging it."""
+        """Return the failure. An eval that has looked at it decides for itself what it means."""
         self.examined = True
         return self.failure
 

@@ -129,7 +129,7 @@ class McpConnection:
         session = Session(self._endpoint, Listing(), user)
 
         @asynccontextmanager
-        async def opened() -> AsyncIterator[Session]:  # a separate frame, which holds no token
+        async def opened() -> AsyncIterator[Session]:  # its own frame, without the user's token
             async with session.open(self._policy), in_background(self._keep_listed_for(session)):
                 yield session
 
@@ -175,7 +175,7 @@ class McpConnection:
         if not self._issues_sessions:
             try:
                 shared = await stack.enter_async_context(self._app.use(None))
-            except Failure as failure:  # explained here, for it was the app that was refused
+            except Failure as failure:  # explained here: the app's login failed, not the user's
                 why = http.Refusal(0, self._explain(failure, Workspace()))
                 raise Failure(why, lost=True) from None
             if not shared.has_id:

@@ -42,7 +42,7 @@ class Failure(Exception):
         return "it answered with an error" if status else "it cannot be reached"
 
     def explain(self, server: McpServer, endpoint: Endpoint | None, identity: Workspace) -> str:
-        """`identity` is whose credentials were sent, if the endpoint takes any."""
+        """Describe the failure in full. `identity` is whose credentials were sent, if any were."""
         status, text = self.refusal.status, self.refusal.message
         if may_be_app(server) and status in (302, 401):
             text = APP_LOGIN.format(status)

@@ -32,7 +32,7 @@ _FORMS = {
 
 
 def server_for_tool(key: str, tool: HostedTool) -> McpServer:
-    """The server that does, for an ordinary model, what the Supervisor API did for its own."""
+    """Find the managed MCP server that replaces one of the Supervisor API's hosted tools."""
     if tool.kind == "genie_space":
         path = _path("genie", tool.id)
     elif tool.kind == "uc_function":
@@ -50,7 +50,7 @@ def server_for_tool(key: str, tool: HostedTool) -> McpServer:
 
 
 def server_for_record(record: Mapping[str, Any]) -> McpServer:
-    """From a record such as `{"type": "genie-space", "genie_space": {"id": "..."}}`."""
+    """Make a server from a record such as `{"type": "genie-space", "genie_space": {...}}`."""
     kind = str(record.get("type"))
     if kind not in _FORMS:
         raise ConfigError(f"no hosted tool has the type '{kind}'. {available(_FORMS)}")

@@ -69,7 +69,7 @@ def _credentials(server: McpServer) -> list[str]:
 
 
 def _looks_like_token(part: str) -> bool:
-    """Of a part of a path. One in small letters alone, such as `customer-support`, is a name."""
+    """Whether a part of a path may be a token. `customer-support`, in small letters, is not."""
     return len(part) >= MIN_TOKEN_CHARS and bool(re.search("[0-9A-Z]", part))
 
 

@@ -47,7 +47,9 @@ class HostPolicy:
                     f"'{host}' is neither the workspace, one of its apps nor a trusted host. "
                     f'To trust it, set McpPolicy(trusted_hosts=["{host}"]).'
                 )
-        if ":" in host or host.replace(".", "").isdigit():  # which is never looked up
+        if (
+            ":" in host or host.replace(".", "").isdigit()
+        ):  # an IP address, which skips the resolver
             self.check_address(host, host)
 
     def check_address(self, host: str, resolved: str, may_be_private: bool = False) -> None:

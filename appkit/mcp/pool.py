@@ -23,7 +23,7 @@ class McpPool:
         self._connections: Shared[McpServer, ToolSource] = Shared(self._connect, linger)
 
     def use(self, server: McpServer) -> AbstractAsyncContextManager[ToolSource]:
-        """A URL that the policy refuses raises `ConfigError`. A server that is down only warns."""
+        """Borrow a connection. A forbidden URL raises, but a server that is down only warns."""
         return self._connections.use(server)
 
     @asynccontextmanager
@@ -40,7 +40,7 @@ class McpPool:
         try:
             url = URL(server.url)
             is_path = server.url.startswith("/") and not url.absolute
-            if not (is_path or in_apps_domain(url)):  # for which the workspace must be asked
+            if not (is_path or in_apps_domain(url)):  # those are checked on connecting
                 await self._policy.check_url(url)
         except ValueError:  # its text quotes the URL
             raise ConfigError(f"MCP server '{server.name}': its URL is malformed") from None

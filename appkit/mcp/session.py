@@ -32,12 +32,6 @@ from appkit.net.http import Refusal
 from appkit.workspace.client import Workspace
 
 DEBOUNCE_SECONDS = 0.05  # so that a burst of announcements makes one listing
-
-
-# `mcp` logs whole messages. We report the failures of our own sessions ourselves.
-for _logger in ("client", "mcp.client.streamable_http", "mcp.shared.jsonrpc_dispatcher"):
-    logging.getLogger(_logger).addFilter(lambda record: current.get(False) is False)
-
 MAX_TOOLS = 500
 LISTEN_SECONDS = 1  # some servers answer the request for notifications only with the first of them
 LISTEN_AGAIN_SECONDS = 30
@@ -46,6 +40,10 @@ OLD_TRANSPORT = (
     "this URL speaks MCP's old HTTP+SSE transport, which is not supported. Use the server's URL "
     "for streamable HTTP, which often ends in /mcp."
 )
+
+# `mcp` logs whole messages. We report the failures of our own sessions ourselves.
+for _logger in ("client", "mcp.client.streamable_http", "mcp.shared.jsonrpc_dispatcher"):
+    logging.getLogger(_logger).addFilter(lambda record: current.get(False) is False)
 
 
 class Listing:

@@ -30,16 +30,14 @@ from appkit.net import http
 from appkit.workspace.client import Workspace
 
 GRACE_SECONDS = 2  # for telling the server that a call was cancelled
-
-# None in a session's own tasks, and unset in code that is not ours.
-current: ContextVar["Exchange | None"] = ContextVar("exchange")
-
-
 NOWHERE = "https://mcp.invalid/"
 REFUSED = -31000  # the code of a JSON-RPC error that stands for an HTTP one
 CONNECT_SECONDS = 15
 NOTICE_SECONDS = 10  # `mcp` sends nothing else while a notification is unanswered
 GOODBYE_SECONDS = 2  # so that no server holds up a shutdown
+
+# None in a session's own tasks, and unset in code that is not ours.
+current: ContextVar["Exchange | None"] = ContextVar("exchange")
 
 
 class Exchange:
@@ -121,7 +119,7 @@ class Transport(httpx2.AsyncBaseTransport):
         `on_break` is called when one of those fails, which may mean that the server has gone.
         """
         self.session_id: str | None = None
-        self.listening = asyncio.Event()  # the request for notifications has had its answer
+        self.listening = asyncio.Event()  # set when the request for notifications is answered
         self._endpoint = endpoint
         self._own = own
         self._on_break = on_break

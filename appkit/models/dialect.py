@@ -18,14 +18,12 @@ from appkit.models.schema import narrowed, simplify
 from appkit.models.thoughts import Piece
 from appkit.net.sse import Frame
 
-Json = dict[str, Any]
-
 EMPTY_RESULT = "(no output)"
 EMPTY_MESSAGE = "(no input)"
-
-
 MAX_NAME_CHARS = 64
 _ACCEPTED = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
+
+Json = dict[str, Any]
 
 
 class Reply(Protocol):

@@ -14,19 +14,19 @@ from appkit.core.model import Adapter, ModelEvent, ModelRequest, events_of
 from appkit.core.text import to_json
 from appkit.models.families import Quirks
 
-# Of files, before base64 adds a third. Databricks takes requests of 4 MiB, and their text too.
+# For a request's files, before base64 adds a third. Databricks allows 4 MiB, text included.
 MAX_BYTES, MAX_BYTES_IF_SMALL = 8 << 20, 2_600_000
 MAX_SHOWN = 20
 
 TEXT_ONLY: Quirks = frozenset({"no_images", "no_pdfs"})
 NO_PDFS = "this model takes no PDFs"
 FROM_TOOLS = "[Not from the user: the files that your tool calls gave, in their order.]"
-PDF_NAME = "document.pdf"  # a refusal that quoted the real name could pass for a lesson
+PDF_NAME = "document.pdf"  # a refusal that quoted the real name could be misread as a quirk
 _PAUSE = Message("assistant", "One moment.")
 
 
 def run(adapter: Adapter, request: ModelRequest) -> AsyncGenerator[ModelEvent, None]:
-    """`events_of`. An adapter that does not say that it `takes_files` gets them as text."""
+    """Call an adapter. One that does not set `takes_files` gets the files as text."""
     if request.files and not getattr(adapter, "takes_files", False):
         return _run_with_text(adapter, request)
     return events_of(adapter, request)
@@ -44,9 +44,11 @@ async def _run_with_text(
 
 
 def settled(request: ModelRequest, quirks: Quirks) -> tuple[ModelRequest, list[Notice]]:
-    """The request with files only on user messages, and what the user is to be told of the rest.
+    """Decide which files the model gets as they are, and which as text.
 
-    The newest files come first. One whose `for_model` has been cleared goes as text.
+    Returns the request, with files only on user messages, and notices for the user about those that
+    the model is not shown. The newest files get room first. One whose `for_model` has been cleared
+    goes as text.
     """
     quirks = quirks | TEXT_ONLY if "agent" in quirks else quirks
     room = MAX_BYTES_IF_SMALL if "small_requests" in quirks else MAX_BYTES
@@ -101,7 +103,7 @@ def _notice(file: Attachment, why: str) -> Notice:
 
 
 def _lifted(messages: list[Message], alternates: bool) -> Iterator[Message]:
-    """Chat takes only text in a result, so a step's files follow its results as the user's."""
+    """Move tools' files to a user message after their results, which can hold only text."""
     files: list[FileRef] = []
     for message, following in zip(messages, [*messages[1:], None], strict=True):
         if message.role == "tool" and message.files:
@@ -123,6 +125,6 @@ def files_of(message: Message, request: ModelRequest) -> Sequence[Attachment]:
 
 
 def in_base64(file: Attachment, as_url: bool = True) -> msgspec.Raw:
-    """As a JSON string, which needs no escaping and so is spared a scan."""
+    """Encode a file as a JSON string. Base64 needs no escaping, so the encoder can skip it."""
     start = f"data:{file.media_type};base64," if as_url else ""
     return msgspec.Raw(b'"%b%b"' % (start.encode(), b64encode(file.data)))

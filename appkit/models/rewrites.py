@@ -137,8 +137,8 @@ def without_unanswered(messages: Messages) -> Messages:
 
 
 def without_old_files(messages: Messages) -> Messages:
-    asked = max((at for at, m in enumerate(messages) if m.role == "user"), default=0)
-    return [*without_files(messages[:asked]), *messages[asked:]]
+    last = max((at for at, m in enumerate(messages) if m.role == "user"), default=0)
+    return [*without_files(messages[:last]), *messages[last:]]
 
 
 def without_pdfs(messages: Messages) -> Messages:

@@ -9,10 +9,8 @@ each call of its agent. So a keyword with a value of the wrong kind is dropped.
 
 from typing import Any, NamedTuple
 
-from appkit.core.arguments.shape import look_up
+from appkit.core.arguments.shape import Schema, look_up
 from appkit.core.text import to_json
-
-Schema = dict[str, Any]
 
 # References can multiply a small schema without end, and each nested note doubles its escapes.
 MAX_INLINED = 500

@@ -30,12 +30,12 @@ class InlineThoughts:
         self.starts_in_thought = starts_in_thought
         self.state: Literal["opening", "thinking", "closed", "answering"] = "opening"
         self._tag = ""
-        self._held = ""  # what may be the start of a tag
+        self._pending = ""  # what may be the start of a tag
         self._thought: list[str] = []
         self._limits = BufferLimits()
 
     def feed(self, text: str) -> list[Piece]:
-        text, self._held = self._held + text, ""
+        text, self._pending = self._pending + text, ""
         if self.state == "opening":
             return self._opening(text)
         if self.state == "thinking":
@@ -46,12 +46,12 @@ class InlineThoughts:
         return [Text(text)]
 
     def close(self, whole: bool) -> list[Piece]:
-        """Return what is still held. If a `whole` reply never closed its tag, that is text."""
-        held, thought, self._held, self._thought = self._held, self._thought, "", []
+        """Return what is still pending. If a `whole` reply never closed its tag, that is text."""
+        pending, thought, self._pending, self._thought = self._pending, self._thought, "", []
         if self._tag and not whole:
-            return [Thinking(held)] if held else []
+            return [Thinking(pending)] if pending else []
         tag, self._tag = self._tag, ""
-        return [Text(text)] if (text := "".join([tag, *thought, held])) else []
+        return [Text(text)] if (text := "".join([tag, *thought, pending])) else []
 
     def _opening(self, text: str) -> list[Piece]:
         start = text.lstrip()
@@ -59,7 +59,7 @@ class InlineThoughts:
             self._tag, self.state = tag[0], "thinking"
             return self._thinking(start[tag.end() :])
         if len(text) < MAX_LEADING_CHARS and start in _TAG_STARTS:
-            self._held = text
+            self._pending = text
             return []
         self.state = "thinking" if self.starts_in_thought else "answering"
         return self.feed(text)
@@ -69,8 +69,8 @@ class InlineThoughts:
         thought, closed, answer = text.partition(closing)
         if not closed:
             starts = (closing[:n] for n in range(1, len(closing)))
-            self._held = next(filter(text.endswith, starts), "")
-            thought = text.removesuffix(self._held)
+            self._pending = next(filter(text.endswith, starts), "")
+            thought = text.removesuffix(self._pending)
         self._thought.append(thought)
         if self._tag:
             shown = thought

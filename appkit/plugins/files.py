@@ -17,11 +17,11 @@ from appkit.core.text import file_text
 from appkit.core.tools import Tool, ToolContext, tool
 from appkit.errors import ConfigError, ToolError, WorkspaceError
 from appkit.plugins.aliases import AliasedResource, check_aliases, tools_of
+from appkit.registry.options import SKILLS_VARIABLE
 from appkit.workspace import volumes
 from appkit.workspace.client import Workspace
 
 VOLUME_PREFIX = "DATABRICKS_VOLUME_"
-SKILLS_VARIABLE = "DATABRICKS_VOLUME_AGENT_SKILLS"
 PAGE_ENTRIES = 100
 PART_BYTES = 48_000  # with its notice, under the limit on a tool's result
 MAX_READ_BYTES = 10 << 20
@@ -175,7 +175,7 @@ class _Volume(AliasedResource):
 
 
 def _api(ctx: ToolContext) -> Workspace:
-    """`ctx.workspace` only speaks JSON."""
+    """Make a client that can also send and read bytes. `ctx.workspace` only speaks JSON."""
     return Workspace(caller=ctx.caller)
 
 

@@ -111,7 +111,7 @@ class _Space(AliasedResource):
 
 
 async def _export(recipe: Recipe, caller: Caller) -> Batches:
-    """Genie keeps only a result's start, so for a long one it runs its query again."""
+    """Yield all of a result's rows. Genie keeps only the start, so a long one is run again."""
     api, path = exports.RawRowsWorkspace(caller=caller), recipe["attachment"]
     statement = None if recipe["truncated"] else await _kept_result(api, path)
     if not statement or statement.get("manifest", {}).get("truncated"):
@@ -152,7 +152,7 @@ async def _statement(api: WorkspaceApi, path: str, **params: object) -> Json:
 
 
 async def _kept_result(api: WorkspaceApi, attachment: str) -> Json:
-    """One that has expired is made again."""
+    """Fetch the result that Genie has kept. If that has expired, run its query again."""
     with suppress(WorkspaceError):  # any other cause comes up again below
         statement = await _statement(api, f"{attachment}/query-result")
         statements.check(statement)
@@ -164,7 +164,7 @@ async def _kept_result(api: WorkspaceApi, attachment: str) -> Json:
 async def _result(
     ctx: ToolContext, message: str, attachment: Json, expired: bool, room: int
 ) -> Sampled:
-    """A query with its rows. If those are out of reach, the rest of the answer still counts."""
+    """Fetch a query's rows. If that fails, a note says so, and the rest of the answer stands."""
     path = f"{message}/attachments/{attachment['attachment_id']}"
     query = attachment["query"]
     about = {k: shorten(query[k], room // 8) for k in ("description", "query") if query.get(k)}

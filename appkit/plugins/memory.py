@@ -84,7 +84,7 @@ async def _briefing(ctx: RunContext) -> str:
 
 
 def _memories_of(ctx: RunContext) -> Memories:
-    if is_standalone.get():  # or else the rows of a batch would share their facts
+    if is_standalone.get():  # the rows of a batch would share one user's facts
         raise ToolError(_NO_MEMORY)
     return Memories(current_app().agents.supervisor.ledger.database, ctx.user_id)
 

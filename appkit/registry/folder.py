@@ -20,7 +20,6 @@ MAX_PARCEL_BYTES = 64 << 20
 
 _LEFT_OUT = "evals", "__pycache__"  # and whatever is hidden, such as `.env`
 
-
 _ENTRIES = "agent.md", "agent.py"
 
 

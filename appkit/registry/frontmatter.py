@@ -20,7 +20,6 @@ _OPENING = re.compile(r"\s*---[^\S\n]*(\n|\Z)")
 _CLOSING = re.compile(r"^---[^\S\n]*$", re.MULTILINE)
 _NAME = re.compile(r"[^\s,(]+(?:\([^)]{0,200}\))?")  # as in `Read, Bash(git add:*)`
 
-
 _WORD = r"[A-Za-z][\w.-]{0,100}"
 _ENTRY = re.compile(
     rf"""(?P<key>{_WORD}):\ +

@@ -8,10 +8,10 @@ import structlog
 
 from appkit.concurrency.blocking import in_thread
 from appkit.core.definition import AgentDefinition
-from appkit.core.settings import env
 from appkit.errors import ConfigError, DefinitionError, available
 from appkit.registry.discovery import AGENTS, Project, discover
 from appkit.registry.linker import Linker, Resolver
+from appkit.registry.options import skills_volume
 from appkit.registry.registry import Registry
 from appkit.registry.skills.library import SkillLibrary
 from appkit.registry.toolkits import by_name
@@ -25,7 +25,7 @@ class Loader:
         self.root: Path = resolver.settings.root
         self.skills = SkillLibrary(
             self.root,
-            options.skills_volume or env("DATABRICKS_VOLUME_AGENT_SKILLS"),
+            skills_volume(options),
             per_user=options.skill_credential_mode == "obo",
         )
         self._resolver = resolver

@@ -18,9 +18,12 @@ from appkit.core.definition import (
 from appkit.core.hooks import Hooks, check_hooks
 from appkit.core.policy import ApprovalPolicy, Limits, McpPolicy
 from appkit.core.principals import principals
+from appkit.core.settings import env
 from appkit.core.store import ThreadStore
 from appkit.errors import ConfigError
 from appkit.workspace.people import Groups
+
+SKILLS_VARIABLE = "DATABRICKS_VOLUME_AGENT_SKILLS"
 
 AgentKind = Literal["file", "code"]
 
@@ -69,6 +72,10 @@ class AgentOptions:
         if not isinstance(self.thread_store, ThreadStore | None):
             methods = ", ".join(name for name in vars(ThreadStore) if not name.startswith("_"))
             raise ConfigError(f"thread_store must have the methods {methods}")
+
+
+def skills_volume(options: AgentOptions) -> str | None:
+    return options.skills_volume or env(SKILLS_VARIABLE)
 
 
 def applies(setting: bool | ByKind, kind: AgentKind) -> bool:

@@ -31,7 +31,7 @@ T = TypeVar("T")
 Rows = Iterable[Messages | Question]
 
 CONCURRENCY, MAX_CONCURRENCY = 16, 5000
-MAX_HELD = 10_000  # results that wait for an earlier, slower row
+MAX_UNDELIVERED = 10_000  # results that wait for an earlier, slower row
 
 
 class BatchOptions(RunnerOptions, total=False):
@@ -141,7 +141,9 @@ class Batch:
                 rows: list[Any] = []
                 ahead = 2 * self._concurrency - (self._taken - self._ended)
                 try:
-                    rows.extend(islice(self._source, min(ahead, MAX_HELD - len(self._tasks))))
+                    rows.extend(
+                        islice(self._source, min(ahead, MAX_UNDELIVERED - len(self._tasks)))
+                    )
                 except Exception as error:  # the rows that came before it still count
                     broke, self._source = error, iter(())
                 if not (rows or self._tasks):

@@ -17,7 +17,6 @@ from appkit.standalone.runner import Messages, Question, RunnerOptions, RunResul
 
 T = TypeVar("T")
 
-
 _THREAD_NAME = "appkit-runs"
 
 

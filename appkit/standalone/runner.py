@@ -42,15 +42,14 @@ from appkit.stores.orders import Order
 from appkit.tracing.logs import configure_logs
 from appkit.tracing.standalone import traced_run
 
+T = TypeVar("T", default=Any, covariant=True)
+
 MCP_LINGER_SECONDS = 30  # so that a loop of calls connects once
 
-T = TypeVar("T", default=Any, covariant=True)
+Messages = str | Sequence[Mapping[str, Any] | Message]
 
 # True in a standalone run's tools and hooks.
 is_standalone = ContextVar("is_standalone", default=False)
-
-
-Messages = str | Sequence[Mapping[str, Any] | Message]
 
 
 class Question(TypedDict):
@@ -86,7 +85,7 @@ class RunResult(Generic[T]):
 class StandaloneRun:
     def __init__(self, agent: RegisteredAgent, turn: Turn, stream: Stream) -> None:
         self.stream = stream
-        self._held = turn.files
+        self._files = turn.files
         (context := copy_context()).run(is_standalone.set, True)
         self._life = asyncio.create_task(stream.begin(turn, agent, ()), context=context)
 
@@ -114,7 +113,7 @@ class StandaloneRun:
             outcome.reason,
             output=self.stream.value if outcome.status == "completed" else None,
             error=outcome.error,
-            files=[self._held[ref.id] for ref in answer.files],
+            files=[self._files[ref.id] for ref in answer.files],
             sources=[*outcome.sources],
             model=outcome.model,
             trace_id=outcome.trace_id,
@@ -216,7 +215,9 @@ async def _turn_of(question: Mapping[str, Any], agent: str, caller: Caller) -> T
         raise ConfigError(f"a row that is a dict has no key {unknown.pop()!r}. {keys}")
     if not isinstance(inputs := question.get("inputs") or {}, Mapping):
         raise ConfigError(f"inputs must be a dict, not {type(inputs).__name__}")
-    files = await _files(given, caller) if (given := question.get("files")) is not None else {}
+    files = (
+        await _loaded_files(given, caller) if (given := question.get("files")) is not None else {}
+    )
     messages = _conversation(question.get("messages", ""), files)
     return Turn(
         agent=agent, caller=caller, messages=messages, keep=False, inputs=dict(inputs), files=files
@@ -248,7 +249,7 @@ def _converted(messages: object) -> Sequence[Message]:
         ) from None
 
 
-async def _files(given: Sequence[Given], caller: Caller) -> dict[str, File]:
+async def _loaded_files(given: Sequence[Given], caller: Caller) -> dict[str, File]:
     if len(listed(given)) > MAX_FILES:
         raise ConfigError(f"files must be a list of at most {MAX_FILES}")
     loaded = [await load(each) for each in given]

@@ -54,23 +54,23 @@ class Throttled:
                 async with aclosing(events_of(self._adapter, request)) as events:
                     async for event in events:
                         if isinstance(event, Retrying) and event.status == TOO_MANY and not spoke:
-                            asked_for = event.wait_ms / 1000
+                            retry_after = event.wait_ms / 1000
                             break
                         spoke = spoke or isinstance(event, Text)
                         yield event
                     else:
                         self._speed_up(time.monotonic() - began)
                         return
-                self._slow_down(began, asked_for)
+                self._slow_down(began, retry_after)
             except ServiceError as error:
                 if error.status != TOO_MANY or spoke:
                     raise
-                self._slow_down(began, asked_for := error.retry_after or 0)
+                self._slow_down(began, retry_after := error.retry_after or 0)
             finally:
                 self._under_way -= 1
                 self._one_ended.set()
             own = min(FIRST_WAIT_SECONDS * 2 ** min(attempt - 1, 20), LONGEST_WAIT_SECONDS)
-            await asyncio.sleep(max(asked_for, own * random.uniform(0.5, 1)))
+            await asyncio.sleep(max(retry_after, own * random.uniform(0.5, 1)))
 
     def _speed_up(self, seconds: float) -> None:
         self._refused_since = math.inf

@@ -78,7 +78,7 @@ class EncodedTrace:
     def _info(self) -> dict[str, Any]:
         """The trace's row in the experiment."""
         turn, root, place = self._turn, self._spans[0], self._destination.table_prefix
-        asked, answer = root.attributes["mlflow.spanInputs"], root.attributes["mlflow.spanOutputs"]
+        inputs, answer = root.attributes["mlflow.spanInputs"], root.attributes["mlflow.spanOutputs"]
         metadata = {
             "mlflow.trace_schema.version": "4" if place else "3",
             "mlflow.trace.user": turn.caller.user_id,
@@ -86,7 +86,7 @@ class EncodedTrace:
             "mlflow.trace.tokenUsage": to_json(
                 tokens(sum((s.usage for s in self._spans), Usage()))
             ),
-            "mlflow.traceInputs": to_json(asked),
+            "mlflow.traceInputs": to_json(inputs),
             "mlflow.traceOutputs": to_json(answer),
         }
         if turn.source_run:
@@ -103,7 +103,7 @@ class EncodedTrace:
             "request_time": timestamp(root.started_ns // 1_000_000),
             "execution_duration": f"{max(root.ended_ns - root.started_ns, 0) // 10**6 / 1e3:.3f}s",
             "state": "ERROR" if root.error else "OK",
-            "request_preview": _preview(asked),
+            "request_preview": _preview(inputs),
             "response_preview": answer["content"][:PREVIEW_CHARS],
             "trace_metadata": {key: value[:METADATA_CHARS] for key, value in metadata.items()},
             "tags": {"mlflow.traceName": root.name},
@@ -117,9 +117,8 @@ class EncodedTrace:
             if size >= MAX_REQUEST_BYTES:
                 requests.append(ExportTraceServiceRequest())
                 group, size = requests[-1].resource_spans.add(), 0
-                group.resource.attributes.add(
-                    key="service.name"
-                ).value.string_value = "appkit-agents"
+                service = group.resource.attributes.add(key="service.name")
+                service.value.string_value = "appkit-agents"
                 spans = group.scope_spans.add().spans
             self._fill(span := spans.add(), shown)
             size += span.ByteSize()

@@ -47,20 +47,23 @@ async def traced_run(within: Span | None = None) -> AsyncIterator[Tracer]:
     experiment_id = env("MLFLOW_EXPERIMENT_ID")
     deliver: Callable[[RecordedTurn], Any]
     if parent and _has_room(parent):
-        held, deliver = _Held(lambda turn: parent.trace_id), partial(in_thread, _replay, parent)
+        collector, deliver = (
+            _Collector(lambda turn: parent.trace_id),
+            partial(in_thread, _replay, parent),
+        )
     elif not experiment_id or not _is_installed():
         yield Tracer()
         return
     elif _is_server(uri := _tracking_uri(mlflow)):
         sender = _sender(uri, experiment_id, os.getpid())
         await sender.started()
-        held, deliver = _Held(sender.tracer.trace_id), sender.put
+        collector, deliver = _Collector(sender.tracer.trace_id), sender.put
     else:  # a folder or a database, which only MLflow itself can write
-        held, deliver = _Held(lambda turn: None), partial(in_thread, _replay, None)
+        collector, deliver = _Collector(lambda turn: None), partial(in_thread, _replay, None)
     try:
-        yield held
+        yield collector
     finally:
-        for turn in held.turns:
+        for turn in collector.turns:
             await deliver(turn)
 
 
@@ -79,7 +82,7 @@ class _Within(Tracer):
         return self._span.child("AGENT", agent, {"messages": messages})
 
 
-class _Held(RecordingTracer):
+class _Collector(RecordingTracer):
     def __init__(self, trace_id: Callable[[RecordedTurn], str | None]) -> None:
         self.turns: list[RecordedTurn] = []
         self._trace_id = trace_id

@@ -22,7 +22,6 @@ from appkit.workspace.credentials import Credentials
 
 TIMEOUT = aiohttp.ClientTimeout(total=30)
 
-
 Json = dict[str, Any]
 
 
@@ -130,7 +129,9 @@ class TrackingServer:
             if self._tls is None:
                 self._tls = await in_thread(_tls) if self._url.scheme == "https" else True
             url, headers = self._url / path.lstrip("/"), {**self._headers, **headers}
-            return await call("MLflow", method, url, headers=headers, ssl=self._tls, **options)
+            return await request_elsewhere(
+                "MLflow", method, url, headers=headers, ssl=self._tls, **options
+            )
         try:
             async with await self._workspace.open(
                 method, path, headers=headers, **options
@@ -161,7 +162,9 @@ class TrackingServer:
         return headers
 
 
-async def call(who: str, method: str, url: URL, repeatable: bool = False, **options: Any) -> bytes:
+async def request_elsewhere(
+    who: str, method: str, url: URL, repeatable: bool = False, **options: Any
+) -> bytes:
     """The body of a successful reply from a server that is not the workspace."""
     for attempt in count(1):
         try:

@@ -7,7 +7,7 @@ import msgspec
 from yarl import URL
 
 from appkit.concurrency.blocking import in_thread
-from appkit.tracing.tracking import TrackingError, TrackingServer, call
+from appkit.tracing.tracking import TrackingError, TrackingServer, request_elsewhere
 
 FILE_NAME = "traces.json"
 _PROXIED = re.compile(r"mlflow-artifacts:(?://)?/([^/].*)")  # with no host: the server itself
@@ -33,7 +33,7 @@ async def to_signed_url(server: TrackingServer, trace_id: str, file: bytes) -> N
         headers = {k: v for k, v in headers.items() if k.startswith("x-ms-encryption-")}
 
     async def send(method: str, query: str, data: bytes) -> None:
-        await call(
+        await request_elsewhere(
             "The experiment's storage",
             method,
             URL(granted.signed_uri + query, encoded=True),  # the signature covers each character

@@ -32,7 +32,7 @@ async def inbox(request: web.Request) -> web.Response:
     names, trouble = people.names(caller), {}
     try:
         names |= await people.among(caller, await store_call(books.deciders()))
-    except Forbidden as error:  # what is theirs by name is still theirs
+    except Forbidden as error:  # still show the requests that name this user
         trouble = {"incomplete": str(error)}
     found = await store_call(
         books.inbox(caller.user_id, names, after[1] if after else "", limit + 1)

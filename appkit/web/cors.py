@@ -15,7 +15,7 @@ _EXPOSED = "Retry-After, Content-Disposition, x-should-retry, x-vercel-ai-ui-mes
 
 
 def checked_origins(given: Iterable[str]) -> frozenset[str]:
-    """Each in the form in which a browser sends it."""
+    """Check the origins, and put each in the form in which a browser sends it."""
     if isinstance(given, str):
         raise ConfigError(f"allowed_origins must be a list: write ['{given}'].")
     return frozenset(map(_origin, given))
@@ -48,7 +48,7 @@ def _origin(text: str) -> str:
 
 @web.middleware
 async def _preflight(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """A browser asks this without credentials, so it comes before identity."""
+    """Answer a preflight. It has no credentials, so this runs before the caller is identified."""
     method = request.headers.get("Access-Control-Request-Method")
     if not (request.method == "OPTIONS" and method and is_allowed(request)):
         return await handler(request)

@@ -77,7 +77,7 @@ async def _sent(request: web.Request) -> web.Response:
 
 @cache
 def _preloads() -> str:
-    """Without this a browser finds the page's modules one level of imports at a time."""
+    """List all the page's modules, or a browser would find them one level of imports at a time."""
     names = (module.relative_to(PAGE).as_posix() for module in sorted(PAGE.rglob("*.js")))
     return ", ".join(f"<_page/{name}>; rel=modulepreload" for name in names)
 

@@ -30,7 +30,6 @@ from appkit.net import http
 if TYPE_CHECKING:
     from databricks.sdk.config import Config
 
-
 T = TypeVar("T")
 
 # With any of these, the SDK may read a file, log in another way or refuse the mixture.
@@ -50,7 +49,6 @@ MARGIN_SECONDS = 40  # before it expires, it is no longer used
 MAX_LOGIN_REPLY_BYTES = 1 << 20
 _TIMEOUT = aiohttp.ClientTimeout(total=10)
 _HOST = re.compile(r"(https?://)?([\w.-]+(?::\d+)?)/?", re.ASCII)
-
 
 # The SDK renews a token at least 40 s before it expires, so one that is this old is still good.
 KEEP_SECONDS = 30

@@ -61,7 +61,7 @@ async def query(workspace: RawRowsWorkspace, warehouse_id: str, sql: str) -> Bat
 
 
 async def batches_of(workspace: RawRowsWorkspace, statement: Statement) -> Batches:
-    """Of a statement that has ended. It raises rather than give fewer rows than there are."""
+    """Yield the rows of a statement that has ended. It raises rather than leave any out."""
     statements.check(statement)
     manifest = statement["manifest"]
     if manifest.get("truncated") or manifest.get("total_row_count", 0) > MAX_ROWS:
@@ -99,7 +99,7 @@ async def _chunks(workspace: RawRowsWorkspace, statement: Statement) -> Batches:
 
 
 async def _bytes_of(chunk: dict[str, Any]) -> Blocks:
-    """A link is its own credential. It gets no token of ours, and no error quotes it."""
+    """Yield a chunk's bytes. A link is a credential: it gets no token, and no error quotes it."""
     if "external_link" not in chunk:
         inline = memoryview(chunk.pop("data_array", b""))
         for start in range(0, len(inline), BATCH_BYTES):
@@ -137,7 +137,7 @@ async def _parts(blocks: Blocks, whole_rows: re.Pattern[bytes]) -> Blocks:
 
 
 def _from_json(part: bytes) -> Sequence[Row]:
-    """A part may have the bracket that opens its chunk's array, or the one that closes it."""
+    """Decode whole rows. The part may include a bracket of the array that holds them."""
     rows = part.lstrip(b"[, \n").rstrip(b"] \n")
     try:
         return _rows.decode(b"[[%b]]" % rows) if rows else []

@@ -39,8 +39,9 @@ class People:
         wants_groups = any(name.startswith(GROUP) for name in wanted)
         if wants_groups:
             found |= await self.look_up(caller)
-        asked = wants_groups and not self._groups
-        if not (asked or self._trusts_email) and any("@" in n for n in {*wanted} - found):
+        looked_in_workspace = wants_groups and not self._groups
+        wants_address = any("@" in name for name in {*wanted} - found)
+        if wants_address and not (looked_in_workspace or self._trusts_email):
             with suppress(Forbidden):  # the workspace may vouch for an address
                 found |= await self.look_up(caller, in_workspace=True)
         return found.intersection(wanted)

@@ -36,7 +36,7 @@ class Table:
 
     @classmethod
     def of(cls, columns: list[Column], rows: list[Any], truncated: bool) -> "Table":
-        """From rows in column order. A second column named `id` becomes `id_2`."""
+        """Make a table from rows in column order. A second column named `id` becomes `id_2`."""
         names = distinct([column.name for column in columns])
         columns = [Column(name, column.type) for name, column in zip(names, columns, strict=True)]
         data = [{c.name: cell for c, cell in zip(columns, row, strict=True)} for row in rows]
@@ -67,7 +67,7 @@ _decoder = json.JSONDecoder(
 
 
 async def table_result(table: Table, recipe: Recipe, limit: int = MAX_RESULT_CHARS) -> Sampled:
-    """`columns` and `data`, and a `note` if anything was cut, in `limit` characters of JSON.
+    """Fit a table into `limit` characters of JSON: `columns`, `data` and, if cut, a `note`.
 
     With `recipe`, the tool's `export` can fetch what was cut.
     """

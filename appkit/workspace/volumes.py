@@ -15,7 +15,7 @@ MAX_PAGE_SIZE = 1000
 
 
 def volume_path(volume: str) -> str:
-    """`/Volumes/catalog/schema/volume[/folder]`, from that or from `catalog.schema.volume`."""
+    """Check a path such as `/Volumes/a/b/c/folder`, or make one from `a.b.c`."""
     path = volume.strip().removeprefix("dbfs:").rstrip("/")
     if "/" not in path:
         path = "/Volumes/" + path.replace(".", "/")

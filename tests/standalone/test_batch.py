@@ -208,7 +208,7 @@ def test_an_endless_source_is_read_lazily_and_no_result_is_kept():
 
 
 async def test_results_wait_for_a_slow_row_only_up_to_a_limit(monkeypatch):
-    monkeypatch.setattr(batch, "MAX_HELD", 20)
+    monkeypatch.setattr(batch, "MAX_UNDELIVERED", 20)
     numbers, gate = itertools.count(), asyncio.Event()
 
     class Last(Hooks):

@@ -52,6 +52,6 @@ def _describe(error: Exception) -> str:
 
 
 def _shareable(text: str) -> str:
-    """One line, with no secret and nothing that a terminal would obey."""
+    """Put text on one line, without secrets or a terminal's control characters."""
     line = printable(" ".join(Content(environment_secrets()).text(text).split()))
     return line if len(line) <= MAX_DETAIL_CHARS else f"{line[:MAX_DETAIL_CHARS]}…"

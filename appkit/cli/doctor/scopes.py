@@ -13,7 +13,7 @@ from ruamel.yaml import YAML
 
 from appkit.app import App, plugin_of
 from appkit.cli.doctor.checks import Check, Verdict
-from appkit.cli.doctor.services import mcp_connections, skills_volume
+from appkit.cli.doctor.services import mcp_connections
 from appkit.concurrency.blocking import in_thread
 from appkit.core.arguments.signature import without_partial
 from appkit.core.plugin import Plugin
@@ -24,6 +24,7 @@ from appkit.plugins import genie
 from appkit.plugins.agents import Agents
 from appkit.plugins.analytics import Analytics
 from appkit.plugins.files import Files
+from appkit.registry.options import skills_volume
 from appkit.registry.registry import RegisteredAgent
 from appkit.workspace import statements, volumes
 

@@ -15,10 +15,10 @@ from appkit.concurrency.blocking import in_thread
 from appkit.core.settings import Settings, env
 from appkit.errors import ConfigError
 from appkit.plugins.analytics import WAREHOUSE_VARIABLE, Analytics
-from appkit.plugins.files import SKILLS_VARIABLE, Files, volumes_in_environment
+from appkit.plugins.files import Files, volumes_in_environment
 from appkit.plugins.genie import SPACE_VARIABLE, Genie
 from appkit.plugins.lakebase import LAKEBASE_VARIABLES, Lakebase
-from appkit.registry.options import AgentOptions
+from appkit.registry.options import AgentOptions, skills_volume
 from appkit.registry.registry import RegisteredAgent
 from appkit.stores.choose import default_store
 from appkit.stores.postgres import schema_for
@@ -33,7 +33,6 @@ if TYPE_CHECKING:
     import asyncpg
 
     from appkit.mcp.connection import McpConnection
-
 
 STORE_FIX = "Check APPKIT_DATABASE_URL or, for Lakebase, the PG* variables and LAKEBASE_ENDPOINT."
 HAS_RIGHTS = """SELECT COALESCE(
@@ -73,10 +72,6 @@ def toolkit_checks(app: App, options: AgentOptions) -> Iterator[Check]:
             yield Check("lakebase", "", _lakebase, fix, bool(env("LAKEBASE_ENDPOINT")))
     if volume := skills_volume(options):
         yield _volume_check(volume)
-
-
-def skills_volume(options: AgentOptions) -> str | None:
-    return options.skills_volume or env(SKILLS_VARIABLE)
 
 
 async def _warehouse(warehouse: str) -> Verdict:

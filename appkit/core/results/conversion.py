@@ -31,12 +31,10 @@ from appkit.core.text import (
 from appkit.core.values import Frame, TooDeep
 
 MAX_FILES_PER_CALL = 20
-
-Bytes = bytes | bytearray | memoryview | io.BytesIO
-
-
 DOTS_PER_INCH = 160
 MAX_SIDE_PIXELS = 6000
+
+Bytes = bytes | bytearray | memoryview | io.BytesIO
 
 matplotlib_lock = threading.RLock()  # all figures share its fonts and its caches
 
@@ -46,8 +44,8 @@ class Result(NamedTuple):
 
     text: str
     files: Sequence[File] = ()
-    # None unless the tables in the text are to be offered as downloads. For each that was cut, it
-    # has all of the rows, or a recipe for fetching them.
+    # If not None, the tables in the text are offered as downloads. For each one that was cut, this
+    # has all its rows, or a recipe for fetching them.
     wholes: Mapping[TablePath, Rows | Recipe] | None = None
     documents: tuple[list[Document], bool] | None = None  # and whether there were more
 
@@ -57,9 +55,10 @@ class Result(NamedTuple):
 
 
 class Sampled(dict[str, Any]):
-    """The result of queries, with a recipe for the whole of each table that was cut.
+    """A query's result, with a recipe for fetching the whole of each table that was cut.
 
-    A tool of the user's may take it and remove rows or columns. Then the recipes no longer count.
+    A tool of the user's may take it and remove rows or columns. The recipes are then dropped, so
+    that a download cannot bring back what was removed.
     """
 
     def __init__(self, fields: Mapping[str, Any], recipes: Mapping[TablePath, Recipe]) -> None:
@@ -80,7 +79,7 @@ def quick_result_of(value: object, mask: Mask) -> Result | None:
 
 
 def result_of(value: Any, stem: str, mask: Mask) -> Result:
-    """It blocks. The names of its files begin with `stem`."""
+    """Convert a tool's return value. The names of its files begin with `stem`. It blocks."""
     if isinstance(value, Result):
         return value._replace(text=result_text(value.text, mask))
     if isinstance(value, Documents):
@@ -105,13 +104,13 @@ def result_of(value: Any, stem: str, mask: Mask) -> Result:
 
 
 def for_model(name: str, data: bytes) -> File:
-    """An image or a PDF that the model is to see."""
+    """Make a file of an image or a PDF, marked so that the model is shown it."""
     file = File.of(name, data)
     return File(replace(file.ref, for_model=True), data)
 
 
 def file_of(name: str, data: object, media_type: str | None = None) -> File:
-    """It blocks, unless `data` is bytes or text.
+    """Make a file of what a tool attaches. It blocks, unless `data` is bytes or text.
 
     A picture becomes a PNG and a table a CSV, whatever `name` says, so they get that suffix.
     """
@@ -138,7 +137,10 @@ def name_by_type(stem: str, data: bytes, position: int = 0) -> str:
 
 
 def _without_files(value: Any, stem: str, files: list[File]) -> Any:
-    """Moves to `files` the value itself, or the pictures and PDFs among its few items."""
+    """Move pictures and PDFs to `files`, and leave their names in their place.
+
+    It looks at the value itself, and at the items of a short list or dict.
+    """
 
     def moved(data: object) -> str:
         try:
@@ -164,7 +166,7 @@ def _bytes_of(data: Bytes) -> bytes:
 
 
 def _is_table(value: object) -> bool:
-    """A short list of records is plain data, which is not worth a file of its own."""
+    """Whether to offer it as a download. A short list of records is not worth a file."""
     return is_query_result(value) or (hasattr(type(value), "columns") and bool(Frame.of(value)))
 
 
@@ -195,7 +197,7 @@ def png_of(picture: Any) -> bytes:
 
 
 def _figure_of(value: Any) -> Any:
-    """pandas and seaborn return the axes or the grid that they drew on."""
+    """Find a value's figure. pandas and seaborn return the axes or the grid that they drew on."""
     if not (figures := sys.modules.get("matplotlib.figure")):
         return None
     if not any(k.__module__.startswith(("matplotlib.", "seaborn.")) for k in type(value).__mro__):

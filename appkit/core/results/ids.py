@@ -24,7 +24,10 @@ def may_hold_data(result: Message) -> bool:
 
 
 def with_result_ids(messages: Sequence[Message], results: Iterable[Message]) -> list[Message]:
-    """`messages` for the model. `results` are the whole thread's, with those of sub-agents."""
+    """Put its id at the start of each result that may hold data.
+
+    `results` are the whole thread's. A sub-agent's answer gets the ids of the results that it used.
+    """
     below: dict[str | None, list[str]] = defaultdict(list)  # by the call to a sub-agent
     for result in results:
         if result.parent_call_id:

@@ -19,6 +19,7 @@ MAX_URL_CHARS = 2000
 MIN_VALUE_CHARS = 200
 NOTE_CHARS = 300
 HOW_TO_CITE = "Cite each document that you use by its number, as in [{}], right after the claim."
+MAX_RANGE = 20  # a longer one, such as [1-100], is an interval and no citation
 
 # What search indexes and retrieval libraries call them.
 _ALIASES = {
@@ -27,11 +28,6 @@ _ALIASES = {
     "url": ("url", "doc_uri", "uri", "link", "source_url", "source", "path"),
 }
 _NUMBERED = re.compile(r'\{\s*"number"\s*:\s*([0-9]{1,9})\b')
-
-Document = dict[str, Any]
-
-
-MAX_RANGE = 20  # a longer one, such as [1-100], is an interval and no citation
 
 # No document's number begins with 0, so `[0, 1]`, `[1,000]` and `[2026-01-05]` cite nothing.
 _NUMBER_OR_RANGE = r"[1-9][0-9]{0,5}(?: ?[-\u2013] ?[1-9][0-9]{0,5})?"
@@ -44,6 +40,8 @@ _CODE_OR_CITATION = re.compile(
     rf"|【(?P<lenticular>{_NUMBERS})(?:†[^】\n]{{0,80}})?】",
     re.MULTILINE,
 )
+
+Document = dict[str, Any]
 
 
 class Documents:
@@ -58,7 +56,10 @@ class Documents:
         self.documents = documents
 
     def fitted(self, mask: Callable[[str], str]) -> tuple[list[Document], bool]:
-        """As many as a result holds, and whether there were more. The longest are cut first."""
+        """Return as many documents as fit in a result, and whether there were more.
+
+        Long values are shortened before any document is left out.
+        """
         found = [_document(d, mask) for d in islice(simpler(self.documents), MAX_DOCUMENTS + 1)]
         chars, room = MAX_RESULT_CHARS, MAX_RESULT_CHARS - NOTE_CHARS
         while True:
@@ -70,7 +71,7 @@ class Documents:
 
 
 def numbered(documents: list[Document], has_more: bool, first: int) -> str:
-    """The text for the model."""
+    """Write the result for the model: the documents, numbered from `first`, and how to cite."""
     listed = [{"number": number, **fields} for number, fields in enumerate(documents, first)]
     note = HOW_TO_CITE.format(first) if documents else "No document was found."
     more = f" Only the first {len(documents)} are shown." if has_more else ""
@@ -78,7 +79,7 @@ def numbered(documents: list[Document], has_more: bool, first: int) -> str:
 
 
 def documents_in(text: str, numbers: Iterable[int]) -> list[Document]:
-    """Those of these numbers that a result's text still has, as hooks have left them."""
+    """Read the documents with these numbers back from a result, which hooks may have changed."""
     found: dict[int, Document] = {}
     position, wanted, decoder = 0, set(numbers), json.JSONDecoder()
     while start := _NUMBERED.search(text, position):
@@ -93,7 +94,7 @@ def documents_in(text: str, numbers: Iterable[int]) -> list[Document]:
 
 
 def source_of(document: Document) -> Source:
-    """An address that is no web page, such as a volume's path, can still serve as the title."""
+    """Make a document's source. An address that is no web page can still serve as its title."""
     title, address = str(document.get("title") or ""), str(document.get("url") or "").strip()
     url = address.replace(" ", "%20") if _is_web_page(address) else ""
     if not (title or url) and "@" not in address:
@@ -102,7 +103,7 @@ def source_of(document: Document) -> Source:
 
 
 def for_trace(document: Document) -> dict[str, Any]:
-    """In the form that MLflow's judges read."""
+    """Put a document in the form that MLflow's judges read."""
     about = {"doc_uri" if k == "url" else k: v for k, v in document.items() if k != "text"}
     number = about.pop("number")
     return {"id": str(number), "page_content": document.get("text", ""), "metadata": about}
@@ -144,7 +145,7 @@ def _fields(given: object) -> Mapping[Any, Any]:
 
 
 def _shortened(document: Document, chars: int) -> Document:
-    """The URL may be longer than other values, because a part of one is of no use."""
+    """Cut each value to `chars`. The URL may be longer, because a part of one is of no use."""
     return {
         name: shorten(value, MAX_URL_CHARS if name == "url" else chars)
         for name, value in document.items()
@@ -152,7 +153,7 @@ def _shortened(document: Document, chars: int) -> Document:
 
 
 class Citation(NamedTuple):
-    """`text[start:end]` is the marker, with its brackets. Those of `[1, 2]` share one."""
+    """One cited source. `text[start:end]` is its marker, which `[1, 2]` shares between two."""
 
     source: Source
     start: int
@@ -164,7 +165,7 @@ def sources_in(messages: Iterable[Message]) -> list[Source]:
 
 
 def citations(text: str, sources: Iterable[Source]) -> list[Citation]:
-    """Each `[1]`, `[1, 2]` or `[1-3]` outside code, in the order of the text."""
+    """Find each `[1]`, `[1, 2]` or `[1-3]` outside code, in the order of the text."""
     if not (known := {source.number: source for source in sources}):
         return []
     return [

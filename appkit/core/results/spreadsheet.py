@@ -22,7 +22,7 @@ Row = Sequence[str | None]
 Batches = AsyncGenerator[Sequence[Row], None]
 
 _NUMBER = r"[-+](?:[0-9]++\.?[0-9]*+|\.[0-9]++)(?:[eE][-+]?[0-9]++)?"
-# At the start of a cell, also after blanks and in the wide forms that Excel accepts.
+# A formula starts a cell. Excel also takes one after blanks, or with a full-width sign.
 _is_formula = re.compile(
     rf"(?!{_NUMBER}\Z)(?:[\t\r]|[\s\0\ufeff]*+[=+\-@\uff1d\uff0b\uff0d\uff20])"
 ).match
@@ -73,7 +73,7 @@ def _without_formulas(row: Row) -> Row:
 
 
 def _as_text(cell: str) -> str:
-    """With a `'` wherever a spreadsheet could take what follows for a formula."""
+    """Insert a `'` wherever a spreadsheet could take what follows for a formula."""
     pieces = [_BREAK_BEFORE_FORMULA.sub(_marked, piece) for piece in _PIECE.findall(cell)]
     return "".join(["'", *pieces] if _is_formula(cell) else pieces)
 
@@ -83,7 +83,7 @@ def _marked(found: re.Match[str]) -> str:
 
 
 def cell_text(value: object) -> str | None:
-    """Any value as text. The usual ones come first."""
+    """Turn any value into a cell's text. The commonest types are tested first, for speed."""
     if value is None or type(value) is str:
         return value
     if type(value) is int or (type(value) is float and isfinite(value)):

@@ -30,7 +30,7 @@ class Rows(NamedTuple):
     cells: Iterable[Sequence[Any]]
 
     def csv(self, mask: Mask = str) -> Iterator[bytes]:
-        """In blocks, each of which takes some milliseconds to make."""
+        """Yield the table as CSV, in blocks that each take a few milliseconds to make."""
         yield spreadsheet.heading([*map(mask, self.names)])
         rows, step = iter(self.cells), BLOCK_CELLS // max(len(self.names), 1) + 1
         while block := [[*map(spreadsheet.cell_text, row)] for row in islice(rows, step)]:
@@ -55,7 +55,7 @@ class ShownTable(NamedTuple):
 
 
 def rows_of(table: object, columns: object = None) -> Rows | None:
-    """Of a data frame, a list of records, or a list of lists with `columns`. It blocks."""
+    """Read a data frame, a list of records, or a list of lists with `columns`. It blocks."""
     if frame := Frame.of(table):
         return Rows(distinct(frame.names), frame.rows())
     if not isinstance(table, list | tuple):
@@ -72,14 +72,14 @@ def rows_of(table: object, columns: object = None) -> Rows | None:
 
 
 def distinct(names: Sequence[str]) -> list[str]:
-    """A second `id` becomes `id_2`."""
+    """Make column names unique: a second `id` becomes `id_2`."""
     return [*map(Names(reserved=set(names)).claim, names)]
 
 
 def cut_table(value: object, mask: Mask) -> tuple[dict[str, Any], TablePath, Rows] | None:
-    """A tool's own table that is too long to show: a result with its first rows, and all rows.
+    """Cut a table that is too long to show. In a dict, that is the longest list or data frame.
 
-    In a dict, the table is the longest list or data frame.
+    Returns the result with only its first rows, the path of the table in it, and all the rows.
     """
     fields = dict(value) if isinstance(value, Mapping) else {"columns": None, "data": value}
     key = max(fields, key=lambda key: _length(fields[key]))
@@ -110,7 +110,10 @@ def cut_table(value: object, mask: Mask) -> tuple[dict[str, Any], TablePath, Row
 
 
 def cut_from_text(text: str) -> dict[str, Any] | None:
-    """For records that cannot be read twice, such as a generator's: the whole ones in `text`."""
+    """Cut a table by reading its whole records back from `text`.
+
+    This is for records that cannot be read twice, such as a generator's.
+    """
     records: list[Any] = []
     position = 0
     with suppress(ValueError):
@@ -126,7 +129,7 @@ def cut_from_text(text: str) -> dict[str, Any] | None:
 def shortened_row(row: dict[str, Any], room: int) -> list[dict[str, Any]]:
     """The row with its long values cut to fit, or no row if it has too many columns."""
     chars = room
-    while (chars := chars * 2 // 3) >= 40:  # which any number fits in
+    while (chars := chars * 2 // 3) >= 40:  # so that no number is ever cut
         if kept := fitting([{name: shorten(cell, chars) for name, cell in row.items()}], room):
             return kept
     return []
@@ -174,7 +177,10 @@ def _cut_keys(fields: dict[str, Any]) -> list[str]:
 
 
 def _names_of_lists(rows: Sequence[Any], columns: object) -> list[str]:
-    """If each row is a list that fits `columns`, which is `["a"]` or `[{"name": "a"}]`."""
+    """Return the columns' names if each row is a list that fits them, or else nothing.
+
+    `columns` is like `["a"]` or `[{"name": "a"}]`.
+    """
     if not isinstance(columns, list):
         return []
     if not all(type(row) in (list, tuple) and len(row) == len(columns) for row in rows):

@@ -84,9 +84,9 @@ class Charts(Plugin):
             x_label: In place of the name of x.
             y_label: In place of the name of y. Give the unit.
         """
-        asked = ChartRequest(kind, x, [*dict.fromkeys(y)], by, stacked, title, x_label, y_label)
+        request = ChartRequest(kind, x, [*dict.fromkeys(y)], by, stacked, title, x_label, y_label)
         async with _turns.of(ctx.user_id):
-            return await in_thread(self._draw, asked, result, ctx.earlier_results())
+            return await in_thread(self._draw, request, result, ctx.earlier_results())
 
     def png(
         self, table: object, kind: ChartKind, x: str, y: str | Sequence[str] = (), **options: Any
@@ -97,8 +97,8 @@ class Charts(Plugin):
         """
         check_type("kind", kind, ChartKind)
         self._check()
-        asked = ChartRequest(kind, x, [y] if isinstance(y, str) else y, **options)
-        return self._picture(chart_of(asked, own_table(table)))[0]
+        request = ChartRequest(kind, x, [y] if isinstance(y, str) else y, **options)
+        return self._picture(chart_of(request, own_table(table)))[0]
 
     @property
     def _fonts(self) -> list[Path]:
@@ -115,10 +115,10 @@ class Charts(Plugin):
 
         return draw(chart, self._fonts)
 
-    def _draw(self, asked: ChartRequest, result_id: str, results: Sequence[Message]) -> Result:
-        chart = chart_of(asked, earlier_table(asked, result_id, results))
+    def _draw(self, request: ChartRequest, result_id: str, results: Sequence[Message]) -> Result:
+        chart = chart_of(request, earlier_table(request, result_id, results))
         png, has_all_glyphs = self._picture(chart)
-        told = [f"The user now sees a {asked.kind} chart. Do not link to it.", *chart.notes]
+        told = [f"The user now sees a {request.kind} chart. Do not link to it.", *chart.notes]
         text = " ".join(told if has_all_glyphs else [*told, NO_FONT])
         return Result(text, [File.of(f"{_stem(chart)}.png", png)])
 

@@ -65,54 +65,57 @@ class Chart:
     notes: list[str]  # on what it leaves out. They go to the model, and into the picture
 
 
-def chart_of(asked: ChartRequest, table: ShownTable) -> Chart:
-    """Raises `ToolError`, which tells the model what to ask for instead. It blocks."""
-    if (asked.kind == "histogram") == bool(asked.y):
+def chart_of(request: ChartRequest, table: ShownTable) -> Chart:
+    """Work out a chart's numbers, or raise a `ToolError` that says what to ask for. It blocks."""
+    if (request.kind == "histogram") == bool(request.y):
         raise ToolError("A histogram takes only x. Any other chart needs y as well.")
-    if asked.by and len(asked.y) > 1:
+    if request.by and len(request.y) > 1:
         raise ToolError("With `by`, y must be one column.")
     names = table.names
-    if missing := [name for name in asked.columns if name not in names]:
+    if missing := [name for name in request.columns if name not in names]:
         raise ToolError(f"The result has no column '{missing[0]}'. {available(names)}")
-    scale, xs = _axis(asked, [record.get(asked.x) for record in table.records])
+    scale, xs = _axis(request, [record.get(request.x) for record in table.records])
     xs, is_in_utc = _without_offsets(xs) if scale == "time" else (xs, False)
     rows = [(x, record) for x, record in zip(xs, table.records, strict=True) if x is not None]
-    series = _series(asked, rows)
+    series = _series(request, rows)
     nulls = sum(math.isnan(value) for each in series for value in each.y)
     if all(math.isnan(value) for each in series for value in each.y or each.x):
         raise ToolError("There is nothing to draw: every value is null.")
-    if asked.kind not in ("scatter", "histogram"):
-        series = _aligned(asked, series, scale, [x for x, _ in rows])
+    if request.kind not in ("scatter", "histogram"):
+        series = _aligned(request, series, scale, [x for x, _ in rows])
     if scale == "category" and len({x for x, _ in rows}) > MAX_CATEGORIES:
         raise ToolError(
-            f"'{asked.x}' has over {MAX_CATEGORIES} values, which nobody could read. "
+            f"'{request.x}' has over {MAX_CATEGORIES} values, which nobody could read. "
             "Query the largest few, or group them."
         )
-    if asked.kind == "bar" and len(series) * len(series[0].x) > MAX_BARS:
+    if request.kind == "bar" and len(series) * len(series[0].x) > MAX_BARS:
         raise ToolError(f"That would be over {MAX_BARS} bars. Draw a line or an area instead.")
     notes = []
     if table.is_cut:
         notes.append(f"Only the first {len(xs):,} rows of a longer result are shown.")
     if len(rows) < len(xs):
-        notes.append(f"Rows with no {_words(asked.x)} are left out: {len(xs) - len(rows):,}.")
-    if nulls and asked.kind != "line":  # in which each is a gap
+        notes.append(f"Rows with no {_words(request.x)} are left out: {len(xs) - len(rows):,}.")
+    if nulls and request.kind != "line":  # in which each is a gap
         notes.append(f"Values that are null are not drawn: {nulls:,}.")
     if is_in_utc:
         notes.append("Times are in UTC.")
-    stacked = asked.kind == "area" or (asked.kind == "bar" and asked.stacked)
-    return Chart(asked.kind, scale, series, asked.by, stacked, *_captions(asked), notes)
+    stacked = request.kind == "area" or (request.kind == "bar" and request.stacked)
+    return Chart(request.kind, scale, series, request.by, stacked, *_captions(request), notes)
 
 
-def _captions(asked: ChartRequest) -> tuple[str, str, str]:
+def _captions(request: ChartRequest) -> tuple[str, str, str]:
     """The title and the labels of the axes."""
-    x, y = _words(asked.x), ", ".join(map(_words, asked.y))
+    x, y = _words(request.x), ", ".join(map(_words, request.y))
     own = f"{y} by {x}" if y else f"distribution of {x}", x, y or "rows"
     title, x, y = (text[:1].upper() + text[1:] for text in own)
-    return asked.title or title, asked.x_label or x, asked.y_label or y
+    return request.title or title, request.x_label or x, request.y_label or y
 
 
-def earlier_table(asked: ChartRequest, result_id: str, results: Sequence[Message]) -> ShownTable:
-    """The result's first table with the wanted columns. A sub-agent's call stands for its own."""
+def earlier_table(request: ChartRequest, result_id: str, results: Sequence[Message]) -> ShownTable:
+    """Find an earlier result's table that has the wanted columns.
+
+    The id of a call to a sub-agent stands for that sub-agent's results.
+    """
     named = [r for r in results if result_id.strip() in (result_id_of(r), r.tool_call_id)][-1:]
     inner = [r for r in results if named and r.parent_call_id == named[0].tool_call_id]
     tables = [table for result in (*reversed(inner), *named) for table in _tables(result)]
@@ -125,7 +128,7 @@ def earlier_table(asked: ChartRequest, result_id: str, results: Sequence[Message
             f"There is no result with rows and the id '{shorten(result_id, 100)}'. "
             + (f"These have rows, the newest first: {listed}." if listed else "Run a query first.")
         )
-    return max(tables, key=lambda table: len({*asked.columns} & {*table.names}))
+    return max(tables, key=lambda table: len({*request.columns} & {*table.names}))
 
 
 def own_table(table: object) -> ShownTable:
@@ -150,13 +153,13 @@ def _tables(result: Message) -> Iterator[ShownTable]:
         yield ShownTable((), [dict(zip(value, row, strict=True)) for row in rows], False)
 
 
-def _axis(asked: ChartRequest, cells: list[Any]) -> tuple[Scale, list[Any]]:
+def _axis(request: ChartRequest, cells: list[Any]) -> tuple[Scale, list[Any]]:
     """Each row's place along x, or None if it has none."""
-    if asked.kind == "histogram":
-        numbers = [_value(asked.x, cell) for cell in cells]
+    if request.kind == "histogram":
+        numbers = [_value(request.x, cell) for cell in cells]
         return "number", [None if math.isnan(number) else number for number in numbers]
     texts = {str(cell) for cell in cells if cell is not None}
-    if asked.kind in ("line", "area") and len(texts) > 1 and all(map(_DATE_KEY.fullmatch, texts)):
+    if request.kind in ("line", "area") and len(texts) > 1 and all(map(_DATE_KEY.fullmatch, texts)):
         # As numbers, the months 202512 and 202601 would be 89 apart.
         cells = [cell and "-".join(re.findall(r"^....|..", str(cell))) for cell in cells]
     readers: dict[Scale, Any] = {"time": _time, "number": _number}
@@ -164,20 +167,20 @@ def _axis(asked: ChartRequest, cells: list[Any]) -> tuple[Scale, list[Any]]:
         places = [read(cell) for cell in cells]
         if places.count(None) == cells.count(None) < len(cells):
             # Bars for a few ids or years stand side by side, however far apart their numbers are.
-            if asked.kind == "bar" and scale == "number" and len({*places}) <= MAX_CATEGORIES:
+            if request.kind == "bar" and scale == "number" and len({*places}) <= MAX_CATEGORIES:
                 break
             return scale, places
     return "category", [*map(_name, cells)]
 
 
-def _series(asked: ChartRequest, rows: list[tuple[Any, dict[str, Any]]]) -> list[Series]:
+def _series(request: ChartRequest, rows: list[tuple[Any, dict[str, Any]]]) -> list[Series]:
     found: dict[str, Series] = {}
     for x, record in rows:
-        for column in asked.y or [asked.x]:
-            key = _name(record.get(asked.by)) if asked.by else column
-            series = found.setdefault(key, Series(key if asked.by else _words(key), [], []))
+        for column in request.y or [request.x]:
+            key = _name(record.get(request.by)) if request.by else column
+            series = found.setdefault(key, Series(key if request.by else _words(key), [], []))
             series.x.append(x)
-            if asked.y:
+            if request.y:
                 series.y.append(_value(column, record.get(column)))
         if len(found) > MAX_SERIES:
             raise ToolError(
@@ -188,19 +191,19 @@ def _series(asked: ChartRequest, rows: list[tuple[Any, dict[str, Any]]]) -> list
 
 
 def _aligned(
-    asked: ChartRequest, series: list[Series], scale: Scale, xs: list[Any]
+    request: ChartRequest, series: list[Series], scale: Scale, xs: list[Any]
 ) -> list[Series]:
-    """One value for each x, in order. Categories keep the order of their rows."""
+    """Give each series one value for each x, in order. Categories keep the order of their rows."""
     order = [*dict.fromkeys(xs)] if scale == "category" else sorted({*xs})
     aligned = []
     for name, x, y in series:
         if len(values := dict(zip(x, y, strict=True))) < len(x):
             raise ToolError(
-                f"Several rows have the same '{asked.x}'. Aggregate them in a query first, or "
+                f"Several rows have the same '{request.x}'. Aggregate them in a query first, or "
                 "name in `by` the column that tells them apart."
             )
         # Lines that are measured at different times have no gap where only another has a point.
-        places = [at for at in order if at in values] if asked.kind == "line" else order
+        places = [at for at in order if at in values] if request.kind == "line" else order
         aligned.append(Series(name, places, [values.get(at, math.nan) for at in places]))
     return aligned
 
@@ -214,7 +217,7 @@ def _value(column: str, cell: object) -> float:
 
 
 def _number(cell: object) -> float | None:
-    """Decimals and very large integers come as text."""
+    """Read a cell as a number. Decimals and very large integers come as text."""
     if type(cell) in (int, float) or (isinstance(cell, str) and _NUMBER.fullmatch(cell)):
         number = float(str(cell))
         return number if abs(number) < MAX_MAGNITUDE else None

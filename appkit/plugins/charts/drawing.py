@@ -40,13 +40,10 @@ MAX_NAMED_TIMES = 12  # more bars than this stand on an axis of time
 MAX_VALUE_LABELS = 16
 MAX_MARKERS = 40
 MAX_BAR_WIDTHS = 500  # along the axis, at which a bar is about two pixels wide
-
+DEFAULT_FONT = "DejaVu Sans"  # matplotlib's own, with Latin, Greek, Cyrillic, Arabic and Hebrew
 
 _UNITS = (1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "K")
 _STEPS = [1, 2, 5, 10]
-
-
-DEFAULT_FONT = "DejaVu Sans"  # matplotlib's own, with Latin, Greek, Cyrillic, Arabic and Hebrew
 
 
 def draw(chart: Chart, fonts: Sequence[Path]) -> tuple[bytes, bool]:
@@ -334,7 +331,7 @@ def _families_for(text: str, given: Sequence[Path]) -> tuple[list[str], set[str]
 
 
 def _can_be_bold(text: str) -> bool:
-    """A bold face often has fewer characters, and many families have none."""
+    """Whether the default font's bold face has all these characters. It has fewer."""
     return _covered(characters := set(text) - {"\n"}, DEFAULT_FONT, "bold") == characters
 
 

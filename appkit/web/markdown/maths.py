@@ -38,7 +38,7 @@ _LOOKALIKES = str.maketrans("\u2212\u2217", "-*")
 
 
 def mathml(tex: str, is_block: bool) -> list[Any] | None:
-    """None if it cannot be set with all of its digits and operators."""
+    """Convert a formula. Returns None if it fails, or would lose a digit or an operator."""
     if _MACRO.search(tex):  # which can expand without bound
         return None
     # "%" would start a comment. The converter lacks "aligned", and numbers the rows of "align".

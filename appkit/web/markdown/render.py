@@ -24,13 +24,6 @@ SECONDS_PER_TEXT = 0.5  # enough for a garbage collection that happens to fall i
 SECONDS_PER_CHAR = 20e-6
 PAUSE_EVERY_SECONDS = 0.001
 
-Element = list[Any]  # a tag, its attributes, and then its children
-Node = Element | str
-
-
-_parser = build_parser()
-
-
 # One match of a lexer's pattern cannot be interrupted, so its input is bounded instead.
 MAX_CODE_CHARS = 20_000
 MAX_CODE_LINE_CHARS = 500
@@ -61,6 +54,11 @@ _ALIASES = {
     for alias in aliases
 }
 
+Element = list[Any]  # a tag, its attributes, and then its children
+Node = Element | str
+
+_parser = build_parser()
+
 
 class Block(Struct):
     """A paragraph, list, table or the like. `line` lets a client send only a text's open end."""
@@ -69,7 +67,7 @@ class Block(Struct):
     node: Element
 
 
-class Budget:
+class TimeBudget:
     """The processor time that is left for one text."""
 
     def __init__(self, chars: int) -> None:
@@ -86,8 +84,8 @@ class Budget:
 
 
 def render(text: str) -> list[Block] | None:
-    """None if the text is too costly to render. The page then shows it as it is."""
-    budget = Budget(len(text))
+    """Render a text. Returns None if that is too costly, and the page then shows it as it is."""
+    budget = TimeBudget(len(text))
     try:
         tokens = _parser.parse(text, {"budget": budget})
         if any(token.level >= _parser.options["maxNesting"] - 1 for token in tokens):
@@ -98,7 +96,7 @@ def render(text: str) -> list[Block] | None:
         return None
 
 
-def _nested(tokens: Sequence[Token], budget: Budget) -> Element:
+def _nested(tokens: Sequence[Token], budget: TimeBudget) -> Element:
     open_elements: list[Element] = [[]]
     for token in tokens:
         if token.nesting > 0:
@@ -131,7 +129,7 @@ def _opened(token: Token) -> Element:
     return [token.tag, {}]
 
 
-def _leaf(token: Token, budget: Budget) -> Node:
+def _leaf(token: Token, budget: TimeBudget) -> Node:
     match token.type:
         case "softbreak" | "hardbreak" | "hr":
             return [token.tag, {}]
@@ -164,8 +162,8 @@ def _first_text(blocks: Element) -> str:
     return ""
 
 
-def _highlighted(code: str, label: str, budget: Budget) -> list[Node]:
-    """The same characters, in spans if `label` starts with a language that we know."""
+def _highlighted(code: str, label: str, budget: TimeBudget) -> list[Node]:
+    """Split code into coloured spans, if `label` starts with a language that we know."""
     language = _ALIASES.get(label.partition(" ")[0].lower())
     if (
         not language

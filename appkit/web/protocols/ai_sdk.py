@@ -118,14 +118,14 @@ class ChatRequest(Camel):
         ).system_as_instructions()
 
     def replies(self) -> list[ApprovalReply]:
-        """Only those of the last message. Any earlier run has been ended by a later message."""
+        """List the decisions in the last message. Any earlier message's run is over."""
         parts = (p for p in self.messages[-1].parts if p.state == "approval-responded")
         answers = (part.approval for part in parts if part.approval)
         return [ApprovalReply(a.id, a.approved is True, a.reason) for a in answers]
 
 
 def _decode(message: _Message) -> Iterator[ClientMessage]:
-    """An answer is one message there. Here each of its steps is one, and each result another."""
+    """Split a message. The AI SDK has one for a whole answer; we have one per step and result."""
     if (role := role_of(message.role)) != "assistant":
         sent = [p for p in message.parts if p.type == "file"]
         files = [ClientFile(p.url, None, p.filename, p.media_type) for p in sent]
@@ -263,7 +263,7 @@ class _Encoder(UiEncoder):
 
 
 def _value(output: str) -> object:
-    """A page renders a tool's object by its fields, so JSON is sent as JSON."""
+    """Pass a tool's JSON on as JSON, not as text, so that a page can render its fields."""
     if output.startswith(("{", "[")) and not any(text in output for text in _ONLY_AS_TEXT):
         with suppress(ValueError, RecursionError):
             return msgspec.json.decode(output, type=msgspec.Raw)

@@ -104,7 +104,10 @@ def unsupported(what: str, kind: str) -> InvalidField:
 
 
 def messages_of(sent: Sequence[ClientMessage], earlier: Sequence[Message]) -> list[Message]:
-    """Without their files. Each call gets an id that is unique, and that every model takes."""
+    """Convert a client's messages, but not their files.
+
+    Each call gets an id that is unique, and that every model takes.
+    """
     if sum(len(item.calls) for item in sent) > MAX_THREAD_MESSAGES:
         raise InvalidField("messages", f"the history has over {MAX_THREAD_MESSAGES} tool calls")
     # By the client's id, our ids of the calls that have no result yet.

@@ -34,9 +34,10 @@ def response_in(item_id: str) -> str | None:
 
 
 def handed_back_id(response_id: str, call: ToolCall) -> str:
-    """A call's id for OpenAI's clients. It holds the thread's, since they send back no other id.
+    """Make the id of a call that is handed to one of OpenAI's clients.
 
-    It has 39 characters, within the 40 that OpenAI takes if the history is sent there later.
+    It includes the thread's id, because they send back no other. It has 39 characters, within the
+    40 that OpenAI takes if the history is sent there later.
     """
     thread = urlsafe_b64encode(UUID(thread_of(response_id)).bytes).decode()
     return f"call_{thread[:22]}{call.id[-12:]}"
@@ -49,6 +50,6 @@ def thread_in(call_id: str) -> str | None:
 
 
 def _hashed(scope: str, name: str) -> str:
-    """A UUID of version 8, which is left to applications. The `8c` tells it from an `aside_id`."""
+    """Hash a name to a UUID of version 8, for applications. An `aside_id` never has the `8c`."""
     h = sha256(f"{scope}\n{name}".encode()).hexdigest()
     return f"{h[:8]}-{h[8:12]}-8c{h[12:14]}-a{h[14:17]}-{h[17:29]}"

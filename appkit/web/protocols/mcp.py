@@ -117,7 +117,7 @@ async def serve(request: web.Request) -> web.StreamResponse:
 @routes.get("/mcp")
 @routes.get("/api/agents/mcp")
 async def listen(request: web.Request) -> web.Response:
-    """There is nothing to listen to. Without this route, an app's own client would answer."""
+    """Refuse to open a stream. Without this route, the app's own web client would answer."""
     raise web.HTTPMethodNotAllowed(request.method, ["POST"])
 
 
@@ -178,7 +178,7 @@ async def _call(request: web.Request, rpc: Rpc) -> web.StreamResponse:
     with submitted:
         call = _Call(request, rpc, agent, submitted.run)
         accepted = request.headers.get("Accept", "*/*")
-        if "text/event-stream" in accepted or "*/*" in accepted:  # heartbeats keep a proxy patient
+        if "text/event-stream" in accepted or "*/*" in accepted:  # heartbeats stop proxy timeouts
             return await send(request, submitted.run, call.relay)
         return json_reply(await call.finish(None))
 
@@ -239,7 +239,7 @@ class _Call:
             link = {"uri": url_of(self._request, file), "name": file.name}
             content.append({"type": "resource_link", **link, "mimeType": file.media_type})
             if file.media_type in IMAGES and file.size and file.size <= room:
-                with suppress(AppKitError):  # then the link stands
+                with suppress(AppKitError):  # then the client gets the link
                     data = await (await attachment(self._request, file.id)).read()
                     content[-1] = {"type": "image", "data": data, "mimeType": file.media_type}
                     room -= file.size

@@ -115,7 +115,10 @@ def schema_of(wanted: Format | None) -> dict[str, Any] | None:
 
 
 async def named_agent(request: web.Request, model: str | None) -> str | None:
-    """`apps/NAME` is how Databricks' clients name the app itself."""
+    """Find the agent that `model` names, or None for the default one.
+
+    Databricks' clients send `apps/NAME`, which names the app itself.
+    """
     agents = supervisor_of(request).registry.agents
     if model in agents:
         return model
@@ -138,7 +141,7 @@ async def read_to_end(request: web.Request, run: RunReader, answer: Answer) -> N
 
 
 def failure_code(request: web.Request) -> str:
-    """For the error in a failed run's stream. The AI SDK takes a number as an HTTP status."""
+    """The error's code in a failed run's stream. The AI SDK takes a number as an HTTP status."""
     return "424" if is_ai_sdk(request) else "server_error"
 
 

@@ -56,7 +56,7 @@ async def after_response(
 
 
 async def after_calls(request: web.Request, sent: Sequence[ClientMessage]) -> Placement:
-    """A request that names no thread goes on with the one that handed its last calls back."""
+    """Place a request that names no thread, by the ids of the calls that it answers."""
     thread = await own_thread(request, _thread_named_by_calls(sent))
     place = _in_thread(sent, thread)
     return place if place.end else Placement(sent)
@@ -65,9 +65,9 @@ async def after_calls(request: web.Request, sent: Sequence[ClientMessage]) -> Pl
 async def in_conversation(
     request: web.Request, prefix: str, sent: Sequence[ClientMessage]
 ) -> Placement:
-    """The conversation's newest thread, unless the history fits an older one better.
+    """Place a request in its conversation's newest thread, unless an older one fits better.
 
-    That happens when a user switches back to an answer that they had regenerated.
+    An older one does when a user switches back to an answer that they had regenerated.
     """
     named = thread_of(last_response(sent) or "") or _thread_named_by_calls(sent)
     named = named if named and named.startswith(prefix) else None
@@ -93,7 +93,7 @@ async def own_thread(request: web.Request, thread_id: str | None) -> Thread | No
 
 
 def endings(thread: Thread) -> dict[str, int]:
-    """By response id, how many messages the thread had when each run was over."""
+    """Map each response's id to how many messages the thread had when that run was over."""
     return {m.outcome.id: end for end, m in enumerate(thread.messages, 1) if m.outcome}
 
 
@@ -146,35 +146,38 @@ def _last_shared(sent: Sequence[ClientMessage], thread: Thread) -> _Shared:
 
 
 def _end_of_run(answer: ClientMessage, questions: int, thread: Thread) -> int | None:
-    """Where the run that gave this answer ends. The history has `questions` before the answer."""
+    """Find where in the thread the run that gave this answer ends.
+
+    `questions` is how many user messages come before the answer in the client's history.
+    """
     messages = thread.messages
     if response_id := ids.response_in(answer.id):
         is_going = thread_of(response_id) == thread.id and not messages[-1].outcome
         return endings(thread).get(response_id, len(messages) if is_going else None)
-    found, start, asked = None, 0, 0
+    found, start, seen = None, 0, 0
     for end in endings(thread).values():
         run, start = [m for m in messages[start:end] if not m.is_aside], end
-        asked += sum(map(_is_question, run))
+        seen += sum(map(_is_question, run))
         if _is_answer_of(answer, run):
             found = end
-            if asked == questions:  # this tells two equal answers apart
+            if seen == questions:  # this tells two equal answers apart
                 break
     return found
 
 
 def _is_answer_of(answer: ClientMessage, run: Sequence[Message]) -> bool:
-    """Some clients keep no ids of messages. Their answers are known by their calls or text."""
+    """Match an answer to a run by its calls or its text, for clients that keep no ids."""
     outcome = run[-1].outcome
     assert outcome
     if answer.calls:
         return answer.calls[-1].id in _handed_back_ids(run[-1])
-    asked = max((position for position, m in enumerate(run) if _is_question(m)), default=0)
-    ours, theirs = history.answer_text(run[asked:]).strip(), answer.text.strip()
+    question = max((position for position, m in enumerate(run) if _is_question(m)), default=0)
+    ours, theirs = history.answer_text(run[question:]).strip(), answer.text.strip()
     return ours == theirs or (outcome.status != "completed" and ours.startswith(theirs))
 
 
 def _handed_back_ids(last: Message) -> set[str]:
-    """Each call has two: our own, and the one that OpenAI's clients are given."""
+    """List both ids of each call that was handed back: ours, and that for OpenAI's clients."""
     if not (outcome := last.outcome):
         return set()
     return {id for c in outcome.handed_back for id in (c.id, ids.handed_back_id(outcome.id, c))}

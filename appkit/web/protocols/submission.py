@@ -50,7 +50,10 @@ class Submission:
     mlflow_run_id: str | None = None
 
     def system_as_instructions(self) -> Self:
-        """For clients that send their system messages each time. In a thread they would pile up."""
+        """Move system messages to the instructions.
+
+        Some clients send them with each request, and in a thread they would pile up.
+        """
         system = [message.text for message in self.messages if message.role == "system"]
         self.instructions = "\n\n".join(filter(None, [*system, self.instructions]))
         self.messages = [message for message in self.messages if message.role != "system"]
@@ -78,7 +81,10 @@ class Submitted:
 async def submit(
     request: web.Request, body: Struct, spool: Spool, submission: Submission
 ) -> Submitted:
-    """A repeated Idempotency-Key is looked for first, because the thread has moved on since."""
+    """Start a run, or join the one that has the same Idempotency-Key.
+
+    The key is looked up before the request is placed, because its first run has changed the thread.
+    """
     runs, key = runs_of(request), idempotency_key(request, body)
     start = partial(_start, request, spool, submission, key)
     run, entry = await runs.once(get_caller(request), key, start)
@@ -159,10 +165,10 @@ async def _turn(
 
 
 def _going_on(turn: Turn, place: Placement, interrupts: bool) -> Turn:
-    """The turn at the end of its thread.
+    """Put the turn at the end of its thread.
 
-    In a conversation it interrupts a run that is at work there, as in chat. Otherwise it raises
-    `ThreadMoved` if another turn came first, and so becomes a branch.
+    In a conversation it interrupts a run that is at work there, as in chat. Otherwise, starting it
+    raises `ThreadMoved` if another turn came first, and it becomes a branch.
     """
     thread = place.thread
     assert thread
@@ -172,7 +178,10 @@ def _going_on(turn: Turn, place: Placement, interrupts: bool) -> Turn:
 
 
 async def _new_thread_id(runs: Runs, prefix: str, place: Placement, user_id: str) -> str:
-    """A branch first ends the conversation's runs, or a write that was taken back could run."""
+    """Choose the id of a conversation's next thread.
+
+    A branch first ends the conversation's runs, or a write that the user took back could still run.
+    """
     if place.thread is None:
         return next_branch(prefix, None)
     newest = await runs.newest_branch(prefix, user_id)
@@ -187,7 +196,7 @@ async def _interrupt_response(runs: Runs, response_id: str | None, user_id: str)
 
 
 def _with_files(message: Message, files: Sequence[File]) -> Message:
-    """A client sends a tool's file for the model to see, so it is marked `for_model`."""
+    """Attach files to a message. Those of a tool's result are marked for the model to see."""
     refs = (structs.replace(file.ref, for_model=message.role == "tool") for file in files)
     return structs.replace(message, files=tuple(refs))
 
@@ -195,7 +204,7 @@ def _with_files(message: Message, files: Sequence[File]) -> Message:
 def _with_clients_ids(
     messages: Sequence[Message], place: Placement, thread_id: str
 ) -> list[Message]:
-    """A user's message gets an id made from the client's, by which it is known if sent again."""
+    """Derive each user message's id from the client's, so that we know it if it comes again."""
     taken, result = {message.id for message in place.earlier}, [*messages]
     for position, sent in enumerate(place.new):
         if sent.role == "user" and sent.id:

@@ -51,7 +51,7 @@ class Progress(NamedTuple):
 
 
 async def from_start(run: RunReader) -> Progress:
-    """For a client that has seen nothing of the run, which may be well under way."""
+    """The progress of a client that has seen nothing of the run, which may be under way."""
     return Progress(settled=_settled_in(await run.so_far()))
 
 
@@ -69,7 +69,10 @@ async def decide(
     sent: Sequence[ClientMessage],
     replies: Sequence[ApprovalReply],
 ) -> tuple[RunReader, Progress]:
-    """A reply that comes too late, or twice, changes nothing. Its sender is told what happened."""
+    """Pass a client's decisions to its run, and return where its stream goes on.
+
+    A decision that comes too late, or twice, changes nothing. The stream shows what happened.
+    """
     runs, caller, response_id = runs_of(request), get_caller(request), last_response(sent)
     finding = runs.recall(response_id, caller) if response_id else active_run(request, conversation)
     past = await run.so_far() if (run := await finding) else []
@@ -111,7 +114,7 @@ class UiEncoder(ABC):
         self._unshown: dict[str, ToolCall] = {}
         self._shown: set[str] = set()
         self._needs_step = True
-        self._has_unstored_text = False  # which a recovery would take back
+        self._has_unstored_text = False  # a recovery would discard such text
 
     def payloads(self, event: Event) -> Payloads:
         part = None if self._is_muted else self._open

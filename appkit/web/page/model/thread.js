@@ -3,7 +3,7 @@
 import { request } from "./api.js";
 import { announce, changed } from "./changes.js";
 import { Draft } from "./draft.js";
-import { Follower } from "./follower.js";
+import { Follower } from "./stream.js";
 import { Remote } from "./remote.js";
 import { byTurn, Turn, turnKey } from "./turn.js";
 
