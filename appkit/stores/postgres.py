@@ -11,7 +11,7 @@ from appkit.core.settings import env
 from appkit.errors import ConfigError, Unavailable, WorkspaceError
 from appkit.logs import log
 from appkit.stores import timing
-from appkit.stores.database import Dialect, Rows, Statement, Unmet
+from appkit.stores.database import Dialect, Rows, Statement, Unmet, may
 from appkit.stores.schema import CURRENT_VERSION, MAX_VALUES, UNMET, VERSION_TABLE, upgrade
 from appkit.stores.sql import SqlThreadStore
 from appkit.workspace.postgres import CONNECT_SECONDS, PostgresAddress, load_driver
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     Pool: TypeAlias = asyncpg.Pool[asyncpg.Record]
     Connection: TypeAlias = asyncpg.pool.PoolConnectionProxy[asyncpg.Record]
 
-POOL_SIZE = 8
+POOL_SIZE, OPENED_AT_START = 8, 3
 BULK_POOL_SIZE = 2  # for large writes, so that they take no open connection from a turn
 OPERATION_SECONDS = CONNECT_SECONDS + 5
 VACUUM_SECONDS = 3600
@@ -56,6 +56,9 @@ class PostgresThreadStore(SqlThreadStore):
                 f"Cannot keep threads in PostgreSQL: {describe(error)}. Check {setting}, and that "
                 f"the role owns the schema {schema} or may create it."
             ) from None
+        # Or a first turn that meets our background work would have to connect. Failing is harmless.
+        opening = (self._postgres.write(may("SELECT")) for _ in range(OPENED_AT_START))
+        await asyncio.gather(*opening, return_exceptions=True)
         await self._finish_deleting()
         return self
 
@@ -154,9 +157,9 @@ class Postgres:
         await self._write(self._bulk_pool, statements)
 
     async def reclaim(self) -> None:
-        """Unlike autovacuum, this flushes as it goes. Or the next checkpoint would stall all."""
+        """Autovacuum leaves its writes unflushed and shortens files, and both stall the disk."""
         async with self._connection(self._bulk_pool, VACUUM_SECONDS) as connection:
-            await connection.execute("VACUUM (SKIP_LOCKED) file_chunks")
+            await connection.execute("VACUUM (SKIP_LOCKED, TRUNCATE false) file_chunks")
 
     async def _write(self, pool: "Pool | None", statements: Sequence[Statement]) -> None:
         unmet, data = None, list[bytes | None]()

@@ -2,7 +2,8 @@
 
 asyncpg turns values into Python's types, which cannot hold them all: `infinity` becomes a date in
 9999, and the reverse. It also buffers a row or an error of any size. It has no public way to change
-either, so this module uses its protocol and its transport directly.
+either: `set_type_codec` refuses text for ranges and composites, and SQL can neither wrap every
+statement in a cast nor shorten an error. So this module uses its protocol and its transport.
 """
 
 import asyncio

@@ -387,21 +387,25 @@ async def test_requests_for_files_ask_two_at_a_time_unless_the_database_hangs(st
         await asyncio.gather(*(store.get("someone", file.id) for _ in range(9)))
 
 
-async def test_postgresql_gets_the_room_of_a_deleted_file_back(start, database_url, monkeypatch):
+async def test_postgresql_vacuums_what_a_deleted_file_took(start, database_url, monkeypatch):
     monkeypatch.setattr(files, "RECLAIM_SECONDS", 0)
     client = await start(url=database_url)
-    size = "SELECT sum(pg_table_size(relid)) FROM pg_partition_tree('appkit.file_chunks')"
     database = client.app.agents.supervisor.ledger.database
+    # Only a vacuum counts a table's pages, and it finds them all visible once no dead row is left.
+    pages = """SELECT sum(bytes.relallvisible), sum(bytes.reltuples) FROM pg_class part
+        JOIN pg_class bytes ON bytes.oid = part.reltoastrelid AND bytes.relpages > 0
+        WHERE part.relname LIKE 'file_chunks_%'"""
 
-    async def is_small():
-        return (await database.read(size))[0][0] < len(LARGE[1])
+    async def is_free():
+        [[free_pages, rows]] = await database.read(pages)
+        return rows == 0 and free_pages * 8192 > len(LARGE[1])
 
     file = await client.upload(LARGE)
-    assert not await is_small()
+    assert not await is_free()
 
     await client.request("DELETE", f"files/{file.id}")
 
-    await asyncio.wait_for(eventually(is_small), 20)
+    await asyncio.wait_for(eventually(is_free), 20)
 
 
 async def test_a_large_file_does_not_pile_up_in_sqlites_log_for_another_commit_to_copy(
