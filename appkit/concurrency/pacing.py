@@ -6,6 +6,7 @@ since encoding or copying a large value holds the GIL.
 """
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
 from time import perf_counter
@@ -13,6 +14,7 @@ from weakref import WeakValueDictionary
 
 LARGE_BYTES = 200_000  # work on less takes under a millisecond, and need not give way
 MAX_REST_SECONDS = 0.05
+BACK_OFF_SECONDS = 0.25
 
 _turns: WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakValueDictionary()
 
@@ -48,11 +50,13 @@ class Lane:
     """Lets one piece of work at a time load something that others need too, such as a database.
 
     While more is waiting, each piece is followed by a rest as long as itself. So a crowd leaves
-    half of the time to others, and work that comes alone is not slowed.
+    half of the time to others, and work that comes alone is not slowed. Two slow pieces in a row
+    mean that the other side has work of its own, such as a checkpoint. Then the rest is long.
     """
 
     def __init__(self) -> None:
         self._lock, self._waiting = asyncio.Lock(), 0
+        self._recent = deque[float](maxlen=100)  # how long each piece took
 
     @asynccontextmanager
     async def turn(self) -> AsyncIterator[None]:
@@ -65,8 +69,14 @@ class Lane:
         try:
             yield
         finally:
+            self._recent.append(perf_counter() - started)
             if self._waiting:
-                rest = min(perf_counter() - started, MAX_REST_SECONDS)
-                asyncio.get_running_loop().call_later(rest, self._lock.release)
+                asyncio.get_running_loop().call_later(self._rest(), self._lock.release)
             else:
                 self._lock.release()
+
+    def _rest(self) -> float:
+        recent = [*self._recent]
+        if min(recent[-2:]) > 2 * sum(recent) / len(recent):
+            return BACK_OFF_SECONDS
+        return min(recent[-1], MAX_REST_SECONDS)

@@ -6,6 +6,7 @@ import sqlite3
 from msgspec.structs import replace
 
 from appkit import Message, SqliteThreadStore, Thread
+from appkit.concurrency import pacing
 from appkit.concurrency.pacing import Lane, give_way
 from appkit.core import history
 from appkit.core.messages import ToolCall, now
@@ -66,6 +67,26 @@ async def test_a_lane_is_free_at_once_after_lone_work_and_rests_in_a_crowd():
     await asyncio.gather(second, rounds())
 
     assert order == ["alone", "entered", "three rounds", "first", "three rounds", "entered"]
+
+
+async def test_a_crowded_lane_backs_off_after_two_slow_pieces_in_a_row(monkeypatch):
+    lane, clock, rests, loop = Lane(), [0], [], asyncio.get_running_loop()
+
+    def at_once(seconds, release):
+        rests.append(round(seconds * 1000))
+        loop.call_soon(release)
+
+    async def work(ms):
+        async with lane.turn():
+            await asyncio.sleep(0)
+            clock[0] += ms / 1000
+
+    with monkeypatch.context() as patch:
+        patch.setattr(pacing, "perf_counter", lambda: clock[0])
+        patch.setattr(loop, "call_later", at_once)
+        await asyncio.gather(*map(work, [*[4] * 20, 30, 4, 15, 15, 4, 4]))
+
+    assert rests == [*[4] * 20, 30, 4, 15, 250, 4]
 
 
 def test_a_call_is_measured_again_once_its_arguments_are_replaced():
