@@ -107,9 +107,14 @@ def _require(field: str, value: str) -> None:
         raise InvalidField(field, f"{field} is required")
 
 
+def media_type(request: web.Request) -> str:
+    """aiohttp's `content_type` parses the parameters too, which is slow, and fails on some."""
+    return request.headers.get("Content-Type", "").partition(";")[0].strip().lower()
+
+
 async def read_body(request: web.Request, shape: type[T]) -> T:
     # Another site's form can post any other type without the browser asking us first.
-    if request.content_type != "application/json":
+    if media_type(request) != "application/json":
         raise web.HTTPUnsupportedMediaType(text="Content-Type must be application/json")
     try:
         if request.content.is_eof():  # as a small body is, by the time that its handler runs

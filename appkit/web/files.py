@@ -17,7 +17,7 @@ from appkit.errors import AppKitError, Conflict, Forbidden, InvalidField, Reques
 from appkit.runtime.failures import store_call
 from appkit.runtime.uploads import uploaded
 from appkit.stores.files import FileStore
-from appkit.web.bodies import BODY_SECONDS
+from appkit.web.bodies import BODY_SECONDS, media_type
 from appkit.web.context import path_id, supervisor_of
 from appkit.web.cors import is_allowed
 from appkit.web.exports import break_off, send_export
@@ -84,13 +84,12 @@ async def receive(request: web.Request) -> FileRef:
     """Check and store the form's file as it arrives."""
     _refuse_other_sites(request)
     user_id, limits = get_caller(request).user_id, supervisor_of(request).services.limits
+    if media_type(request) != _FORM or "Content-Encoding" in request.headers:
+        raise web.HTTPUnsupportedMediaType(text=NO_FILE)
     store = _store_of(request)
     try:
         async with store.uploads.turn(user_id), asyncio.timeout(UPLOAD_SECONDS):
             await store.wait_to_start(request.content_length)
-            # After the wait, since a type with a new boundary is slow to parse.
-            if request.content_type != _FORM or "Content-Encoding" in request.headers:
-                raise web.HTTPUnsupportedMediaType(text=NO_FILE)
             form = await request.multipart()
             if (found := await asyncio.wait_for(_next_file(form), BODY_SECONDS)) is None:
                 raise InvalidField("file", NO_FILE)

@@ -491,6 +491,20 @@ async def test_a_bad_form_is_refused(start, http):
         await client.ask("Hi", files=[await client.upload(CSV)] * 11)
 
 
+@pytest.mark.parametrize(
+    ("path", "kind"),
+    [
+        ("files", "multipart/form-data"),
+        ("chat", "Application/JSON"),
+        ("responses", "application/json"),
+    ],
+)
+async def test_a_type_with_a_broken_parameter_is_no_crash(start, http, path, kind):
+    url, headers = (await start()).url / "api/agents" / path, {"Content-Type": f"{kind}; bo*"}
+
+    assert (await http.post(url, data=b"{", headers=headers)).status == 400
+
+
 async def test_an_upload_that_breaks_off_leaves_nothing(start, http, swept):
     client = await start()
 

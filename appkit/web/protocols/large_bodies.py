@@ -23,7 +23,7 @@ from appkit.concurrency.pacing import LARGE_BYTES, give_way
 from appkit.concurrency.shares import Shares
 from appkit.core.text import to_json
 from appkit.errors import InvalidField, RequestError, TooLarge
-from appkit.web.bodies import BODY_SECONDS, MAX_BODY_BYTES, decode_body, read_body
+from appkit.web.bodies import BODY_SECONDS, MAX_BODY_BYTES, decode_body, media_type, read_body
 from appkit.web.identity import get_caller
 
 T = TypeVar("T")
@@ -141,7 +141,7 @@ class Spool:
 @asynccontextmanager
 async def large_body(request: web.Request, shape: type[T]) -> AsyncIterator[tuple[T, Spool]]:
     size, spool = request.content_length, Spool(request)
-    is_plain = request.content_type == "application/json" and not _is_compressed(request)
+    is_plain = media_type(request) == "application/json" and not _is_compressed(request)
     may_be_large = size is None or size > MAX_BODY_BYTES
     if not (may_be_large and is_plain):
         yield await read_body(request, shape), spool
