@@ -1,10 +1,10 @@
 """Reads a model's reply off the network, within limits of time and size.
 
-Waking for each token costs more than all the rest of a turn. So tokens can be held back until the
-next beat, a timer that ticks every `BEAT_SECONDS`, and handled together. All streams share the
+Waking for each token costs more than all the rest of a turn. So tokens can gather until the next
+beat, a timer that ticks every `BEAT_SECONDS`, and be handled together. All streams share the
 beat, so they find the CPU's cache warm.
 
-Linux keeps held tokens in the kernel, by the socket's low-water mark. `pause_reading` would not:
+On Linux they gather in the kernel, by the socket's low-water mark. `pause_reading` would not:
 over TLS uvloop goes on reading, and loses what it has read if the server then hangs up.
 """
 
@@ -14,8 +14,8 @@ import platform
 import re
 import socket
 from collections.abc import Callable
-from contextlib import suppress
 from functools import lru_cache
+from typing import Self
 
 import aiohttp
 
@@ -24,12 +24,12 @@ from appkit.errors import ModelError
 from appkit.models.deadline import Deadline
 
 BEAT_SECONDS = 0.05
-HELD_BYTES = 16 << 10  # the most that waits in the kernel, so a fast stream is not slowed
+KERNEL_BYTES = 16 << 10  # the most that waits in the kernel, so a fast stream is not slowed
 MAX_REPLY_BYTES = 128 << 20  # each token comes in an envelope of a few hundred bytes
 
 # Before 4.18, Linux does not report the bytes that were waiting when the mark is lowered.
 _RELEASE = [int(number) for number in re.findall(r"\d+", platform.release())[:2]]
-KERNEL_HOLDS = platform.system() == "Linux" and _RELEASE >= [4, 18]
+KERNEL_GATHERS = platform.system() == "Linux" and _RELEASE >= [4, 18]
 
 
 class BodyReader:
@@ -49,15 +49,13 @@ class BodyReader:
         self._mark: _LowWaterMark | None = None
         self._last_bytes = 0
 
-    def hold(self) -> None:
+    def gather(self) -> None:
         """Have the next `take` wait for the beat, or until the body is seen to have ended."""
-        self._join_beat()
-        connection = self._response.connection  # none once the body has ended
-        transport = connection and connection.transport
-        is_trickle = self._last_bytes < HELD_BYTES and not self._body._buffer
-        if KERNEL_HOLDS and is_trickle and transport and not transport.is_closing():
-            self._mark = self._mark or _LowWaterMark(transport)
-            self._mark.move_to(HELD_BYTES)
+        is_trickle = self._last_bytes < KERNEL_BYTES and not self._body._buffer
+        if not self._join_beat().done() and is_trickle and KERNEL_GATHERS:
+            self._mark = self._mark or _LowWaterMark.of(self._response)
+            if self._mark:
+                self._mark.move_to(KERNEL_BYTES)
 
     async def linger(self) -> None:
         """Give the body until the beat to end, so that its connection can be used again."""
@@ -116,17 +114,27 @@ class _LowWaterMark(socket.socket):
     uvloop's own handle would make a new Python socket for each call.
     """
 
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self._lender = lender = transport.get_extra_info("socket")
-        super().__init__(lender.family, lender.type, lender.proto, lender.fileno())
-        self._size = 1
+    _lender: socket.socket
+    _size = 1
+
+    @classmethod
+    def of(cls, response: aiohttp.ClientResponse) -> Self | None:
+        transport = response.connection and response.connection.transport
+        if not transport or transport.is_closing():
+            return None
+        lender = transport.get_extra_info("socket")
+        mark = cls(lender.family, lender.type, lender.proto, lender.fileno())
+        mark._lender = lender
+        return mark
 
     def move_to(self, size: int) -> None:
         # Once the lender has closed the socket, its number may be another's.
         if size != self._size and self._lender.fileno() >= 0:
             self._size = size
-            with suppress(OSError):  # a sandbox may lack the option
+            try:  # noqa: SIM105 (`suppress` would take longer than the call)
                 self.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, size)
+            except OSError:  # a sandbox may lack the option
+                pass
 
     def __del__(self) -> None:
         self.detach()

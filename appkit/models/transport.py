@@ -184,7 +184,7 @@ class _Reader:
             return []
         gathers = self._reads >= EAGER_READS
         if gathers and self._in_text:
-            self._intake.hold()
+            self._intake.gather()
         events = self._parse(await self._intake.take())
         if gathers and events and not self._in_text:
             return await self._with_more_thinking(events)

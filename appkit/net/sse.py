@@ -23,27 +23,21 @@ class SseParser:
         if self._partial:
             searched = len(self._partial) - 1
             self._partial += chunk
-            if self._partial.find(b"\n\n", searched) < 0:
-                return self._within_limit([])
+            if self._partial.find(b"\n\n", searched) < 0 and len(self._partial) <= self._limit:
+                return []
             chunk = bytes(self._partial)
-        whole, _, rest = chunk.rpartition(b"\n\n")
-        self._partial[:] = rest
-        if len(whole) > self._limit and max(map(len, whole.split(b"\n\n"))) > self._limit:
+        if len(chunk) > self._limit and max(map(len, chunk.split(b"\n\n"))) > self._limit:
             raise EventTooLarge
+        whole, _, self._partial[:] = chunk.rpartition(b"\n\n")
         # Nearly every event is one `data:` line, and those are split without a loop in Python.
         lines = whole.removeprefix(b"data: ").split(b"\n\ndata: ")
         if whole.startswith(b"data: ") and b"\n" not in b"".join(lines):
-            return self._within_limit([*zip(repeat(b""), lines)])
-        return self._within_limit([*filter(None, map(_parse, whole.split(b"\n\n")))])
+            return [*zip(repeat(b""), lines)]
+        return [*filter(None, map(_parse, whole.split(b"\n\n")))]
 
     def close(self) -> list[Frame]:
         """The last event, if the stream ended without its blank line."""
         return self.feed(b"\n\n\n")
-
-    def _within_limit(self, events: list[Frame]) -> list[Frame]:
-        if len(self._partial) > self._limit:
-            raise EventTooLarge
-        return events
 
     def _with_plain_newlines(self, chunk: bytes) -> bytes:
         after_cr = self._after_cr

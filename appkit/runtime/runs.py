@@ -46,11 +46,6 @@ class RunReader:
         self._read = 0
         self._last: Event | None = None
 
-    @property
-    def has_news(self) -> bool:
-        """Whether `read` will return without waiting."""
-        return self._journal is not None and self._journal.shown > self._read
-
     async def read(self) -> Sequence[Event]:
         """Its next events. There are none after the ending, or if the reader must reconnect."""
         while not isinstance(self._last, Ended):

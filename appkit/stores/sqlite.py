@@ -263,9 +263,9 @@ def _read(connection: sqlite3.Connection, jobs: list[Job]) -> list[Rows | Except
 def _commit(connection: sqlite3.Connection, jobs: list[Job]) -> list[Exception | None]:
     try:
         with connection:
-            connection.execute("BEGIN IMMEDIATE")
+            cursor = connection.execute("BEGIN IMMEDIATE")
             for statement in chain.from_iterable(jobs):
-                cursor = connection.execute(_numbered(statement.sql), statement.values)
+                cursor.execute(_numbered(statement.sql), statement.values)
                 if statement.required and cursor.rowcount < 1 and not cursor.fetchall():
                     raise Unmet(statement)
             return [None] * len(jobs)

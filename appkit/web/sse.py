@@ -78,10 +78,7 @@ async def send(
     relay: Callable[[web.StreamResponse], Awaitable[None]],
     headers: Mapping[str, str] | None = None,
 ) -> web.StreamResponse:
-    """`relay` writes the frames, and heartbeats go between them.
-
-    It must write after its first read, even if it has nothing to say, to send the headers.
-    """
+    """`relay` writes the frames, and heartbeats go between them."""
     response = EventSourceResponse(
         headers=headers,
         sep="\n",
@@ -90,8 +87,6 @@ async def send(
         send_timeout=None,  # connections.py drops a client that has stalled
     )
     response.headers.update(_HEADERS)
-    # If there are events already, the headers go with them, which saves a system call.
-    response._send_headers_immediately = not run.has_news
     if (others := _readers.get(run.id, 0)) >= MAX_READERS_PER_RUN:
         raise TooMany(f"This run has {MAX_READERS_PER_RUN} readers already.")
     _readers[run.id] = others + 1

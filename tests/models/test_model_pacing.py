@@ -100,9 +100,9 @@ async def test_the_first_text_after_thinking_does_not_wait(model, no_beat):
 
 
 @pytest.mark.parametrize("field", ["content", "reasoning_content"])
-@pytest.mark.parametrize("kernel_holds", [False, intake.KERNEL_HOLDS])
-async def test_the_beat_brings_what_has_gathered(model, monkeypatch, field, kernel_holds):
-    monkeypatch.setattr(intake, "KERNEL_HOLDS", kernel_holds)
+@pytest.mark.parametrize("in_kernel", [False, intake.KERNEL_GATHERS])
+async def test_the_beat_brings_what_has_gathered(model, monkeypatch, field, in_kernel):
+    monkeypatch.setattr(intake, "KERNEL_GATHERS", in_kernel)
     async with model.adapter() as adapter, model.past_the_eager_reads(adapter, field) as events:
         for word in ("One", "Two"):
             model.send(*(delta(**{field: letter}) for letter in word))
@@ -110,7 +110,7 @@ async def test_the_beat_brings_what_has_gathered(model, monkeypatch, field, kern
             assert (await anext(events)).text == word
 
 
-@pytest.mark.skipif(not intake.KERNEL_HOLDS, reason="needs Linux")
+@pytest.mark.skipif(not intake.KERNEL_GATHERS, reason="needs Linux")
 async def test_held_tokens_stay_in_the_kernel(model, no_beat, monkeypatch):
     bodies, hold = [], intake.BodyReader.hold
     monkeypatch.setattr(
@@ -133,7 +133,7 @@ async def test_a_connection_that_held_tokens_serves_the_next_call(model, no_beat
     async with model.adapter() as adapter:
         for _ in range(2):
             async with model.past_the_eager_reads(adapter) as events:
-                model.send(delta(content="x" * intake.HELD_BYTES), delta("stop"), DONE, END)
+                model.send(delta(content="x" * intake.KERNEL_BYTES), delta("stop"), DONE, END)
                 await anext(events)
                 assert isinstance(await anext(events), Finish)
 
