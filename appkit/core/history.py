@@ -68,14 +68,14 @@ def _paired(messages: Sequence[Message]) -> list[Message | ToolCall]:
                 places[call.id] = len(ordered)
                 ordered.append(call)
         elif (at := places.get(message.tool_call_id)) is not None:
-            held = ordered[at]
-            if isinstance(held, ToolCall) or _is_guess(held, message):
+            earlier = ordered[at]
+            if isinstance(earlier, ToolCall) or _is_guess(earlier, message):
                 ordered[at] = _bare(message)
     return ordered
 
 
-def _is_guess(held: Message, later: Message) -> bool:
-    return held.content == OUTCOME_UNKNOWN and bool(later.disposition or not held.disposition)
+def _is_guess(earlier: Message, later: Message) -> bool:
+    return earlier.content == OUTCOME_UNKNOWN and bool(later.disposition or not earlier.disposition)
 
 
 def chars(messages: Sequence[Message]) -> int:

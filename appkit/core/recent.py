@@ -1,5 +1,6 @@
 """A cache that is bounded by the size of its values, and by their age."""
 
+import threading
 import time
 from collections import OrderedDict
 from collections.abc import Hashable
@@ -34,3 +35,7 @@ class Recent(Generic[V]):
             if self._size <= self._max_size and until > time.monotonic():
                 break
             self.forget(oldest)
+
+
+class RecentPerThread(threading.local, Recent[V]):
+    """A cache for a module to keep. Each event loop has its own thread, so none needs a lock."""

@@ -1,6 +1,5 @@
 """Caches the JSON of a thread's earlier turns, which every request repeats."""
 
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +7,7 @@ import msgspec
 
 from appkit.core.messages import Message
 from appkit.core.model import ModelRequest
-from appkit.core.recent import Recent
+from appkit.core.recent import RecentPerThread
 
 MIN_MESSAGES = 20  # fewer are encoded in about the time that it takes to look them up
 MAX_BYTES = 16 << 20
@@ -23,12 +22,7 @@ class _Prefix(NamedTuple):
     items: bytes  # their JSON, with commas between
 
 
-class _Cache(threading.local):  # an adapter may be used by several event loops
-    def __init__(self) -> None:
-        self.prefixes = Recent[_Prefix](MAX_BYTES, KEEP_SECONDS)
-
-
-_cache = _Cache()
+_prefixes = RecentPerThread[_Prefix](MAX_BYTES, KEEP_SECONDS)
 
 
 def encoded(request: ModelRequest, form: object, encode: Encode) -> list[Any]:
@@ -40,12 +34,12 @@ def encoded(request: ModelRequest, form: object, encode: Encode) -> list[Any]:
         return [*encode(request.messages)]
     messages = [*request.messages]
     end = next((at for at in reversed(range(len(messages))) if messages[at].role == "user"), 0)
-    known = _cache.prefixes.get(messages[0].id)
+    known = _prefixes.get(messages[0].id)
     if not (known and known.form == form and known.messages == messages[: len(known.messages)]):
         known = _Prefix(form, [], b"")
     if len(known.messages) < end:
         more = msgspec.json.encode([*encode(messages[len(known.messages) : end])])[1:-1]
         known = _Prefix(form, messages[:end], b",".join(filter(None, (known.items, more))))
-        _cache.prefixes.keep(messages[0].id, known, 2 * len(known.items))  # the messages count too
+        _prefixes.keep(messages[0].id, known, 2 * len(known.items))  # the messages count too
     earlier = [msgspec.Raw(known.items)] if known.items else []
     return [*earlier, *encode(messages[len(known.messages) :])]

@@ -41,10 +41,10 @@ async def with_files(
 ) -> ModelRequest:
     describer = _Describer(files, screen, can_read_on=request.tools.get(READ_TOOL.name) is not None)
     messages = [*request.messages]
-    asked_at = max((at for at, m in enumerate(messages) if m.role == "user"), default=0)
+    question_at = max((at for at, m in enumerate(messages) if m.role == "user"), default=0)
     for at, share in _shares(messages):
         messages[at], warnings = await describer.described(messages[at], share)
-        for warning in warnings if at >= asked_at else ():
+        for warning in warnings if at >= question_at else ():
             tell(Notice(warning))
     return replace(request, messages=messages, files=describer.attachments)
 

@@ -36,7 +36,7 @@ def conclude(entry: LedgerEntry, work: Work) -> Outcome:
         outcome_of(entry, log.usage, log.top.stopped), log, recorder.journal.events
     )
     if trace_id := work.end_trace(outcome.error or outcome.reason):
-        recorder.emit(Traced(trace_id), hold=True)
+        recorder.emit(Traced(trace_id), withhold=True)
         return replace(outcome, trace_id=trace_id)
     return outcome
 

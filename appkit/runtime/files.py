@@ -15,17 +15,22 @@ from appkit.stores.files import FileStore
 class RunFiles:
     """Opens and keeps the files of one run.
 
-    They go to the store, if the run is to `keep` its messages. Otherwise they stay in `held`, and
+    They go to the store, if the run is to `keep` its messages. Otherwise they stay in `own`, and
     an app lets the user download those that tools made from memory, for a while.
     """
 
-    __slots__ = ("_held", "_keep", "_limit", "_store", "user_id")
+    __slots__ = ("_keep", "_limit", "_own", "_store", "user_id")
 
     def __init__(
-        self, store: FileStore | None, user_id: str, keep: bool, limit: int, held: dict[str, File]
+        self,
+        store: FileStore | None,
+        user_id: str,
+        keep: bool,
+        limit: int,
+        own: dict[str, File],
     ) -> None:
         self.user_id = user_id
-        self._store, self._keep, self._limit, self._held = store, keep, limit, held
+        self._store, self._keep, self._limit, self._own = store, keep, limit, own
 
     @property
     def is_served(self) -> bool:
@@ -43,8 +48,8 @@ class RunFiles:
         def gone() -> AsyncIterator[bytes]:
             raise FileGone(ref.name)
 
-        if held := self._held.get(ref.id):
-            return held
+        if own := self._own.get(ref.id):
+            return own
         return self._store.open(self.user_id, ref) if self._store else File(ref, gone)
 
     async def add(
@@ -68,7 +73,7 @@ class RunFiles:
 
     async def discard_uploads(self) -> None:
         """Delete the uploads of a run that stores nothing. What cannot be deleted now expires."""
-        for file in [*self._held.values()]:
+        for file in [*self._own.values()]:
             if self._store and file.is_stored:
                 with suppress(AppKitError):
                     await store_call(self._store.discard(self.user_id, file.id))
@@ -77,12 +82,12 @@ class RunFiles:
         if self._store and self._keep:
             put = self._store.put(self.user_id, file.ref, file.chunks(), self._limit, file.recipe)
             return await store_call(put)
-        in_memory = sum(f.size or 0 for f in (file, *self._held.values()) if not f.is_stored)
+        in_memory = sum(f.size or 0 for f in (file, *self._own.values()) if not f.is_stored)
         if in_memory > MAX_MADE_BYTES:
             raise ToolError(
                 f"A run that stores nothing can hold {MAX_MADE_BYTES >> 20} MiB of files."
             )
-        self._held[file.id] = file
+        self._own[file.id] = file
         if self._store:
             self._store.lent.add(self.user_id, file)
         return file.ref

@@ -43,11 +43,11 @@ class Context:
         recorder: Recorder,
         caller: Caller,
         thread_id: str,
-        held: dict[str, File],
+        own: dict[str, File],
     ) -> Self:
-        """`held` are the files of a run that stores nothing."""
+        """`own` are the files of a run that stores nothing."""
         room = services.limits.max_stored_bytes_per_user
-        files = RunFiles(services.files, caller.user_id, recorder.keeps, room, held)
+        files = RunFiles(services.files, caller.user_id, recorder.keeps, room, own)
         return cls(services, recorder, caller, thread_id, files)
 
     @property

@@ -1,6 +1,6 @@
 """A run's events, in order. A reader is only a position in them, so it cannot stall the run.
 
-An event that announces a message is held back until that message is stored, and so is every later
+An event that announces a message is withheld until that message is stored, and so is every later
 event. After a crash, therefore, only streamed text has to be taken back.
 """
 
@@ -22,7 +22,7 @@ _EVENT_BYTES = 100  # what Python spends on an event beside its content
 
 
 class Journal:
-    __slots__ = ("_held", "_readers", "closed", "events", "is_cut", "shown", "size")
+    __slots__ = ("_readers", "_withheld", "closed", "events", "is_cut", "shown", "size")
 
     def __init__(self) -> None:
         self.events: list[Event] = []
@@ -30,12 +30,12 @@ class Journal:
         self.size = 0
         self.closed = False  # this process will add no more
         self.is_cut = False  # the ledger may lack events that were shown, so readers reconnect
-        self._held: deque[int] | None = None  # the positions of the events that are held back
+        self._withheld: deque[int] | None = None  # the positions of those events
         self._readers: list[asyncio.Future[None]] = []
 
     @property
     def ending(self) -> Ended | None:
-        last = self.events[-1] if self.events and not self._held else None
+        last = self.events[-1] if self.events and not self._withheld else None
         return last if isinstance(last, Ended) else None
 
     @property
@@ -43,23 +43,23 @@ class Journal:
         """Whether a reader is waiting for the next event."""
         return not all(reader.done() for reader in self._readers)
 
-    def append(self, event: Event, hold: bool = False) -> None:
-        if hold:
-            self._held = self._held or deque()
-            self._held.append(len(self.events))
+    def append(self, event: Event, withhold: bool = False) -> None:
+        if withhold:
+            self._withheld = self._withheld or deque()
+            self._withheld.append(len(self.events))
         self.events.append(event)
         content = event.text if isinstance(event, Text) else msgspec.json.encode(event)
         self.size += len(content) + _EVENT_BYTES
-        if not self._held:
+        if not self._withheld:
             self.shown += 1
             self._wake_readers()
 
     def show(self, upto: int) -> None:
-        """Release the held events among the first `upto`, now that their messages are stored."""
-        while self._held and self._held[0] < upto:
-            self._held.popleft()
-        self._held = self._held or None
-        self.shown = self._held[0] if self._held else len(self.events)
+        """Show the withheld events among the first `upto`, now that their messages are stored."""
+        while self._withheld and self._withheld[0] < upto:
+            self._withheld.popleft()
+        self._withheld = self._withheld or None
+        self.shown = self._withheld[0] if self._withheld else len(self.events)
         self._wake_readers()
 
     def show_all(self) -> None:

@@ -176,13 +176,15 @@ class Log:
                 break
             if isinstance(message.note, Opened):
                 return cls.read(thread, message.note.stream_id)
-        asked = max((i for i, m in enumerate(spoken) if m.role == "user"), default=None)
-        if asked is None or spoken[-1].outcome:
+        question_at = max((i for i, m in enumerate(spoken) if m.role == "user"), default=None)
+        if question_at is None or spoken[-1].outcome:
             return None
-        note = next(m.note for m in reversed(thread) if m.id == spoken[asked].id)
+        note = next(m.note for m in reversed(thread) if m.id == spoken[question_at].id)
         if isinstance(note, Opened):
             return cls.read(thread, note.stream_id)
-        log, told = cls(Opened("", agent), spoken[: asked + 1])._replay(spoken[asked + 1 :])
+        log, told = cls(Opened("", agent), spoken[: question_at + 1])._replay(
+            spoken[question_at + 1 :]
+        )
         log.note(notes.Began(tuple(log.top.open)))  # without notes, assume that they began
         return log, told
 

@@ -33,13 +33,13 @@ async def open_log(
 ) -> Log:
     """Claim the thread, store the turn's files and messages, and return the new run's log."""
     user_id, room = turn.caller.user_id, limits.max_stored_bytes_per_user
-    asked = [*turn.earlier, *turn.messages[:-1], replace(turn.messages[-1], note=opened)]
-    claim = Claim(turn.key, room if turn.keep else None, asked)
+    messages = [*turn.earlier, *turn.messages[:-1], replace(turn.messages[-1], note=opened)]
+    claim = Claim(turn.key, room if turn.keep else None, messages)
     if not turn.keep:
         earlier = _checked(turn, turn.thread or await _read(turn, ledger)) if turn.thread_id else []
         if lease:
             await lease.claim(claim)
-        return Log(opened, [*earlier, *asked])
+        return Log(opened, [*earlier, *messages])
 
     assert lease and ledger
     new_files = [file for file in turn.files.values() if not file.is_stored]
@@ -48,7 +48,7 @@ async def open_log(
             await ledger.files.put(user_id, file.ref, file.chunks(), room)
         if turn.thread_id is None:
             await _create(turn, lease, ledger, claim)
-            return Log(opened, asked)
+            return Log(opened, messages)
         return Log(opened, await _append(turn, lease, ledger, claim, clear_thread))
     except Exception:
         for file in new_files:
@@ -85,11 +85,11 @@ async def _append(
 
 
 async def _create(turn: Turn, lease: Lease, ledger: Ledger, claim: Claim) -> None:
-    asked, entry, is_named = [*claim.messages], lease.entry, turn.new_thread_id is not None
+    messages, entry, is_named = [*claim.messages], lease.entry, turn.new_thread_id is not None
     if turn.earlier:  # a branch starts with a copy of another thread
         await give_way()
-    _check_size(asked)
-    first = next((m for m in asked if m.role == "user"), asked[0])
+    _check_size(messages)
+    first = next((m for m in messages if m.role == "user"), messages[0])
     title = as_title(first.content) or as_title(", ".join(file.name for file in first.files))
     if (
         is_named
@@ -98,7 +98,7 @@ async def _create(turn: Turn, lease: Lease, ledger: Ledger, claim: Claim) -> Non
     ):
         raise Conflict(STARTED_MEANWHILE)
     try:
-        thread = Thread(entry.thread_id, entry.user_id, title, at := now(), at, asked)
+        thread = Thread(entry.thread_id, entry.user_id, title, at := now(), at, messages)
         await lease.claim(claim, alone=is_named, new=thread)
     except ThreadMoved:
         raise Conflict(STARTED_MEANWHILE) from None

@@ -4,7 +4,6 @@ A thread only grows. So the `Past` of a long thread is kept for a while, and its
 through the new messages alone.
 """
 
-import threading
 from collections.abc import Sequence
 
 from msgspec import Struct
@@ -12,7 +11,7 @@ from msgspec import Struct
 from appkit.core import history
 from appkit.core.messages import Message, without_asides
 from appkit.core.notes import Summarised
-from appkit.core.recent import Recent
+from appkit.core.recent import RecentPerThread
 from appkit.runtime import window
 
 MIN_KEPT_MESSAGES = 20  # fewer are read in about the time that it takes to look them up
@@ -68,13 +67,7 @@ class Past(Struct, frozen=True):
 
 NO_PAST = Past()
 
-
-class _Cache(threading.local):  # `run_agent` may be used on several event loops
-    def __init__(self) -> None:
-        self.pasts = Recent[tuple[Past, int]](MAX_KEPT_CHARS, KEEP_SECONDS)  # with `stored_chars`
-
-
-_cache = _Cache()
+_pasts = RecentPerThread[tuple[Past, int]](MAX_KEPT_CHARS, KEEP_SECONDS)  # with `stored_chars`
 
 
 def past_of(messages: Sequence[Message]) -> Past:
@@ -90,12 +83,12 @@ def stored_chars(messages: Sequence[Message]) -> int:
 
 
 def _looked_up(messages: Sequence[Message]) -> tuple[Past, int]:
-    known, chars = _cache.pasts.get(messages[0].id) or (NO_PAST, 0)
+    known, chars = _pasts.get(messages[0].id) or (NO_PAST, 0)
     start, more = messages[: len(known.stored)], messages[len(known.stored) :]
     if start and not (known.stored == start and _stands_alone(more, known)):
         known, chars, more = NO_PAST, 0, messages
     past, chars = known.plus(more), chars + history.stored_chars(more)
-    _cache.pasts.keep(messages[0].id, (past, chars), chars + _MESSAGE_CHARS * len(messages))
+    _pasts.keep(messages[0].id, (past, chars), chars + _MESSAGE_CHARS * len(messages))
     return past, chars
 
 

@@ -55,16 +55,16 @@ class Recorder:
         self._doubts_lease = False
         self._timer: asyncio.TimerHandle | None = None
 
-    def emit(self, event: Event, hold: bool = False) -> None:
-        """Send an event to readers. With `hold`, they get it only after the next save."""
-        self.journal.append(event, hold and self.keeps)
+    def emit(self, event: Event, withhold: bool = False) -> None:
+        """Send an event to readers. With `withhold`, they get it only after the next save."""
+        self.journal.append(event, withhold and self.keeps)
         self._on_event(event)
 
     def add(self, message: Message) -> None:
         """Add a message to the log now, and to the thread with the next save."""
         self._unsaved.append(message)
         for event in self.log.apply(message):
-            self.emit(event, hold=True)
+            self.emit(event, withhold=True)
         if self.bookkeeper and message.role == "tool":
             self.bookkeeper.returned(message, self.log)
 
@@ -79,7 +79,7 @@ class Recorder:
         else:
             self._unsaved.append(Message("system", "", aside_id(), note=note))
         for event in self.log.note(note):
-            self.emit(event, hold=True)
+            self.emit(event, withhold=True)
         if self.bookkeeper:
             self.bookkeeper.noted(note, self.log)
 
@@ -160,7 +160,7 @@ class Recorder:
             self._unsaved[-1] = replace(last, outcome=outcome, usage=None)
         elif not self.log.outcome:
             self._unsaved.append(Message("assistant", "", outcome=outcome))
-        self.journal.append(Ended(outcome), hold=True)
+        self.journal.append(Ended(outcome), withhold=True)
         await self.save(END)
 
     async def end_unstored(self, outcome: Outcome) -> bool:

@@ -97,7 +97,7 @@ async def catch_up(run: Recovered, work: Work) -> None:
     for event in run.newer:
         recorder.journal.append(event)
     for event in run.missed:
-        recorder.journal.append(event, hold=True)
+        recorder.journal.append(event, withhold=True)
     recorder.save_later(run.unsaved)
     if run.missed:  # readers see no new event until these are stored
         await recorder.save()

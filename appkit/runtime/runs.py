@@ -26,7 +26,7 @@ from appkit.runtime.turn import Turn
 from appkit.stores import timing
 from appkit.stores.branches import newest_branch
 from appkit.stores.lease import Key, KeyTaken, LedgerEntry
-from appkit.stores.orders import Order
+from appkit.stores.orders import Order, Receipt
 from appkit.stores.quota import StorageFull
 
 FRESH_SECONDS = 300  # how long after a request its token is taken to be still valid
@@ -42,7 +42,7 @@ class RunReader:
         self.id = run_id
         self._supervisor, self._scheduler = runs.supervisor, runs.scheduler
         self._caller, self._journal = caller, journal
-        self._asked_at = time.monotonic()
+        self._arrived_at = time.monotonic()
         self._read = 0
         self._last: Event | None = None
 
@@ -82,17 +82,17 @@ class RunReader:
         is_needed = entry.state == "waiting" and isinstance(last, Waiting)
         if not (is_needed and self._caller.token) or self._supervisor.draining:
             return False
-        self._supervisor.wake(entry).lend(self._caller, self._asked_at)
+        self._supervisor.wake(entry).lend(self._caller, self._arrived_at)
         return True
 
     @property
     def _is_fresh(self) -> bool:
-        return time.monotonic() - self._asked_at < FRESH_SECONDS
+        return time.monotonic() - self._arrived_at < FRESH_SECONDS
 
     def _local_journal(self) -> Journal | None:
         if stream := self._supervisor.live.get(self.id):
             if self._is_fresh:
-                stream.lend(self._caller, self._asked_at)
+                stream.lend(self._caller, self._arrived_at)
             return stream.journal
         finished = self._supervisor.archive.get(self.id)
         return finished.journal if finished else None
@@ -216,7 +216,7 @@ class Runs:
                 raise Conflict(AWAITS_OTHERS)
         await self.supervisor.interrupt(entries)
 
-    async def decide(self, stream_id: str, caller: Caller, order: Order) -> bool | None:
+    async def decide(self, stream_id: str, caller: Caller, order: Order) -> Receipt:
         """Like `tell`, for an approval. The owner decides, unless the rule's `by` names others."""
         books, approval_id = self._ledger.books, order.approval_id or ""
         request = await store_call(books.request(stream_id, approval_id))
@@ -236,14 +236,14 @@ class Runs:
         except Forbidden:
             if request or not await store_call(books.is_settled(approval_id)):
                 raise
-            return False  # an approver who comes second
+            return "too_late"  # an approver who comes second
 
-    async def tell(self, stream_id: str, caller: Caller, order: Order) -> bool | None:
-        """Whether the order was carried out, or None if there is no such run that has not ended."""
+    async def tell(self, stream_id: str, caller: Caller, order: Order) -> Receipt:
+        """Give the caller's own run an order. It is undelivered if the run is unknown or over."""
         stream = self.supervisor.live.get(stream_id)
         if entry := stream.entry if stream else await self.supervisor.entry(stream_id):
             return await self.supervisor.tell(stream_id, order, _as_owner(caller, entry.user_id))
-        return None
+        return "undelivered"
 
     async def active(self, user_id: str) -> dict[str, LedgerEntry]:
         """The newest run of each busy thread of the user's, on any instance."""

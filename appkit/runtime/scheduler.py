@@ -124,7 +124,7 @@ class Scheduler:
     async def _carry_out(self, number: int, run_id: str, order: Order) -> None:
         with suppress(AppKitError):  # the sender will time out
             try:
-                verdict, refusal = await self._supervisor.tell(run_id, order), None
+                receipt, refusal = await self._supervisor.tell(run_id, order), None
             except InvalidField as error:
-                verdict, refusal = False, str(error).replace("\0", "")
-            await orders.answer(self._ledger.database, number, verdict, refusal)
+                receipt, refusal = "too_late", str(error).replace("\0", "")
+            await orders.answer(self._ledger.database, number, receipt, refusal)

@@ -46,7 +46,7 @@ from appkit.runtime.waiting import Leave, Lingering
 from appkit.runtime.work import Work
 from appkit.stores.lease import Lease, LeaseLost, LedgerEntry
 from appkit.stores.ledger import Ledger
-from appkit.stores.orders import Order
+from appkit.stores.orders import Order, Receipt
 
 STOP_WAIT_SECONDS = 2
 AWAITS_OTHERS = "This thread's run waits for someone else's decision. Cancel it first."
@@ -88,7 +88,7 @@ class Stream:
         self._services, self._owner = services, owner
 
         # How it started.
-        self.asked_at = time.monotonic()
+        self.arrived_at = time.monotonic()
         self.admitted = asyncio.Event()  # set once the run is sure to have events, or is refused
         self.refusal: Exception | None = None  # or, for a resumed run, why it could not be read
         self.is_attended = True  # someone can approve its calls
@@ -115,11 +115,10 @@ class Stream:
         """Whether the stream started with `resume`."""
         return self._registry is not None
 
-    async def tell(self, order: Order) -> bool | None:
+    async def tell(self, order: Order) -> Receipt:
         """Deliver a decision or a stop, and wait until it is stored.
 
-        Returns False if it came too late, and None if the run has left this stream. In that case
-        the caller must find the run again.
+        It is undelivered if the run has left this stream. The caller must then find the run again.
         """
         reply = self.mailbox.post(order)
         if order.approval_id is not None:
@@ -127,7 +126,9 @@ class Stream:
         await asyncio.wait([self.done], timeout=STOP_WAIT_SECONDS)
         # A run that is still opening will find the stop in its mailbox before its first step.
         has_yet_to_start = not (self._work or self.is_resumed or self.done.done())
-        return True if self.journal.ending or has_yet_to_start else await self._await_reply(reply)
+        if self.journal.ending or has_yet_to_start:
+            return "carried_out"
+        return await self._await_reply(reply)
 
     def lend(self, caller: Caller, brought_at: float) -> None:
         """Let the run use the token of a request from its user. The latest request wins.
@@ -154,24 +155,24 @@ class Stream:
         if self._work:
             self._work.context.recorder.check_lease()
 
-    async def _await_reply(self, reply: Reply) -> bool | None:
+    async def _await_reply(self, reply: Reply) -> Receipt:
         await asyncio.wait([reply, self.done], return_when=asyncio.FIRST_COMPLETED)
         if not reply.done():
             if self.refusal and self.is_resumed:  # the run's thread could not be read
                 raise self.refusal
-            return None
+            return "undelivered"
         if (recorder := reply.result()) is None:
-            return False
+            return "too_late"
         with suppress(LeaseLost, ThreadNotFound):
             await recorder.saved()
-            return True
-        return None
+            return "carried_out"
+        return "undelivered"
 
     # The main loop.
 
     def begin(self, turn: Turn, agent: RegisteredAgent, streams_ahead: Sequence["Stream"]) -> Life:
         """Drive a new run. `streams_ahead` are this process's runs on the same thread."""
-        self._token, self._token_at = turn.caller.token, self.asked_at
+        self._token, self._token_at = turn.caller.token, self.arrived_at
         self.is_attended = turn.attended
         return self._run(partial(self._open, turn, agent, streams_ahead))
 

@@ -40,7 +40,7 @@ from appkit.runtime.waiting import Lingering
 from appkit.stores import orders, timing
 from appkit.stores.lease import MAX_WAITING_PER_USER, LedgerEntry
 from appkit.stores.ledger import Ledger
-from appkit.stores.orders import Order
+from appkit.stores.orders import Order, Receipt
 from appkit.tracing.metrics import Metrics
 
 MAILBOX_SIZE = 100
@@ -146,23 +146,23 @@ class Supervisor(Owner):
                 stream.hand_over()
         return stream
 
-    async def tell(self, run_id: str, order: Order, caller: Caller | None = None) -> bool:
-        """Deliver a decision or a stop to a run, on any instance. Returns False if too late."""
+    async def tell(self, run_id: str, order: Order, caller: Caller | None = None) -> Receipt:
+        """Deliver a decision or a stop to a run, on any instance, however often it moves."""
         brought_at = time.monotonic()
         give_up_at = brought_at + timing.LEASE_SECONDS + 2 * orders.LAST_WORD_SECONDS
         while time.monotonic() < give_up_at:
             entry = s.entry if (s := self.live.get(run_id)) else await self.entry(run_id)
             if entry is None:
-                return False
+                return "too_late"
             if run_id not in self.live and self.ledger.is_elsewhere(entry):
-                verdict = await store_call(self._tell_elsewhere(entry, order, give_up_at))
+                receipt = await store_call(self._tell_elsewhere(entry, order, give_up_at))
             else:
                 stream = self.wake(entry)
                 if caller:
                     stream.lend(caller, brought_at)
-                verdict = await stream.tell(order)
-            if verdict is not None:
-                return verdict
+                receipt = await stream.tell(order)
+            if receipt != "undelivered":
+                return receipt
             await asyncio.sleep(timing.TICK_SECONDS / 10)
         raise Unavailable("The run's instance did not answer. Its stream shows what happened.")
 
@@ -187,7 +187,7 @@ class Supervisor(Owner):
 
     def observe(self, stream: Stream, event: Event) -> None:
         if isinstance(event, Text):
-            self.metrics.time_to_first_token.observe(time.monotonic() - stream.asked_at)
+            self.metrics.time_to_first_token.observe(time.monotonic() - stream.arrived_at)
         else:
             self.metrics.count(stream.entry.agent, event)
 
@@ -239,15 +239,16 @@ class Supervisor(Owner):
         self._registry_users[registry] += 1
         self.registry, self._project, self._registered = registry, project, registered
 
-    async def _tell_elsewhere(self, entry: LedgerEntry, order: Order, until: float) -> bool | None:
+    async def _tell_elsewhere(self, entry: LedgerEntry, order: Order, until: float) -> Receipt:
         """Send an order to the instance that holds the run. After a stop, await the end."""
         ended_by = time.monotonic() + STOP_WAIT_SECONDS
-        verdict = await orders.ask(self.ledger.database, entry, order, until)
-        while verdict and order.approval_id is None and time.monotonic() < ended_by:
+        receipt = await orders.send(self.ledger.database, entry, order, until)
+        is_stopping = receipt == "carried_out" and order.approval_id is None
+        while is_stopping and time.monotonic() < ended_by:
             if await self.ledger.entry(entry.id) is None:
                 break
             await asyncio.sleep(timing.TICK_SECONDS / 2)
-        return verdict
+        return receipt
 
     def _user(self, entry: LedgerEntry) -> _User:
         """Find or make the user's record, and add permits if their limit has risen.
@@ -303,7 +304,7 @@ def _log_ending(stream: Stream, ending: Ended) -> None:
         agent=outcome.agent,
         user=stream.entry.user_id,
         status=outcome.reason or outcome.status,
-        ms=round((time.monotonic() - stream.asked_at) * 1000),
+        ms=round((time.monotonic() - stream.arrived_at) * 1000),
         tokens=outcome.usage.total_tokens,
         **({"error": stream.error_summary or outcome.error} if outcome.error else {}),
     )

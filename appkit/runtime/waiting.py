@@ -34,10 +34,10 @@ async def store_wait(
     """Record that the run waits. If it can be read back from its thread, give up its lease."""
     move = Move("waiting", wait.until or 0)
     if wait.sign_in and not isinstance(recorder.journal.events[-1], Waiting):
-        recorder.emit(Waiting("sign_in"), hold=True)
+        recorder.emit(Waiting("sign_in"), withhold=True)
     if ledger and entry.durable and not ledger.keeps_notes:
         # A user's own store may drop notes. Keep the lease until we know that it did not.
-        await recorder.save(replace(move, holds=True))
+        await recorder.save(replace(move, keeps_lease=True))
         entry.durable = await is_kept_whole(ledger, entry, recorder.log)
     await recorder.save(move)
 

@@ -52,8 +52,8 @@ class Windows:
 
     def budget(self, key: Key, run_id: str) -> int:
         limit = self._limits.get(key)
-        holds = limit and (limit.run_id == run_id or time.monotonic() < limit.trusted_until)
-        return limit.chars if limit and holds else FIRST_GUESS_CHARS
+        applies = limit and (limit.run_id == run_id or time.monotonic() < limit.trusted_until)
+        return limit.chars if limit and applies else FIRST_GUESS_CHARS
 
     def smaller(self, key: Key, budget: int, refused: int) -> int:
         """The budget to try next: the one that worked before, or else a good deal less."""

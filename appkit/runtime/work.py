@@ -11,11 +11,11 @@ from appkit.core.spans import UNTRACED, Span
 from appkit.core.tools import Tool
 from appkit.registry.registry import RegisteredAgent
 from appkit.runtime import approvals, steps
-from appkit.runtime.asking.job import ModelJob
 from appkit.runtime.calls import ToolJob, checked_arguments
 from appkit.runtime.delegating import ScreeningJob, delegate
 from appkit.runtime.jobs import Context, Job, Why
 from appkit.runtime.log import Call
+from appkit.runtime.replying.job import ModelJob
 from appkit.runtime.steps import Ask, CallModel, RunCalls, Settle, Write
 
 

@@ -1,9 +1,12 @@
 """The threads of one conversation, whose ids are a common prefix and a running number in hex."""
 
+from appkit.core import history
+from appkit.core.messages import Message
 from appkit.core.store import ThreadStore
 from appkit.stores.sql import database_of
 
 NUMBER_DIGITS = 6
+PIECE_CHARS = 250_000
 
 # The `||` keeps the database from choosing the index by user, and reading all that user's threads.
 _NEWEST = """SELECT id FROM threads WHERE id BETWEEN $1 AND $2 AND user_id || '' = $3
@@ -26,3 +29,16 @@ async def newest_branch(store: ThreadStore, prefix: str, user_id: str) -> str | 
     while thread := await store.get(next_branch(prefix, newest), user_id):
         newest = thread.id
     return newest
+
+
+def in_pieces(messages: list[Message]) -> list[list[Message]]:
+    """Split the history that a branch copies into small commits, which delay nobody else."""
+    pieces: list[list[Message]] = []
+    room = 0
+    for message in messages:
+        if room <= 0:
+            pieces.append([])
+            room = PIECE_CHARS
+        pieces[-1].append(message)
+        room -= history.chars([message]) + 200
+    return pieces

@@ -267,7 +267,7 @@ class FileStore:
             async for thread in all_threads(self._outside, user_id):
                 if thread.updated_at < since:
                     break
-                if statements := holding(user_id, thread.id, thread.messages):
+                if statements := linking(user_id, thread.id, thread.messages):
                     await self._database.write(*statements)
         except Exception as error:
             log.warning("a file is kept until its user's threads can be read", exc_info=error)
@@ -279,7 +279,7 @@ class FileStore:
         return [may(lock, user_id)] if lock else []
 
 
-def holding(user_id: str, thread_id: str, messages: Sequence[Message]) -> list[Statement]:
+def linking(user_id: str, thread_id: str, messages: Sequence[Message]) -> list[Statement]:
     """What makes a thread hold the files of these messages. It goes in the messages' own commit."""
     statements: list[Statement] = []
     for message in messages:

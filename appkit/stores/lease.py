@@ -19,7 +19,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from appkit.concurrency.pacing import give_way, rest_after
-from appkit.core import history
 from appkit.core.events import Ended, Event
 from appkit.core.messages import Message, Thread, ThreadSummary, new_id, now_ms
 from appkit.core.store import ThreadStore
@@ -33,8 +32,9 @@ from appkit.errors import (
 )
 from appkit.logs import log
 from appkit.stores import timing
+from appkit.stores.branches import in_pieces
 from appkit.stores.database import Database, Dialect, Statement, Unmet, may, must
-from appkit.stores.files import holding, sharing
+from appkit.stores.files import linking, sharing
 from appkit.stores.quota import STORED, Quota, StorageFull, weight
 from appkit.stores.sql import JoinedWrite, joining
 
@@ -42,7 +42,6 @@ MAX_WAITING_PER_USER = 100
 _NO_LIMIT = 1 << 62
 KEY_MS = 24 * 3600 * 1000
 
-PIECE_CHARS = 250_000
 MAX_JOINED_CHARS = 1_000_000  # of events. They repeat their messages, so would double the commit
 
 Write = Callable[[], Awaitable[None]]
@@ -88,7 +87,7 @@ class Move(Struct, frozen=True):
 
     state: State | Literal["ended"]
     wake_at: int = 0
-    holds: bool = False  # keep the lease, which a durable run would otherwise give up
+    keeps_lease: bool = False  # which a durable run would otherwise give up
 
 
 END = Move("ended")
@@ -132,7 +131,7 @@ class Lease:
         guards = self._is_free() if alone else []
         if new and self.is_built_in:
             guards += [must(_IS_NEW, new.id)] if alone else []
-            first, *later = _in_pieces(new.messages)
+            first, *later = in_pieces(new.messages)
             create = partial(self._store.create, replace(new, messages=first))
             await self._insert_row(claim, guards, create, first)
             for piece in later:
@@ -143,7 +142,7 @@ class Lease:
         await self._insert_row(claim, guards, None, ())
         if new:
             await self._store.create(new)
-            if files := self._file_holds(new.messages):
+            if files := self._file_links(new.messages):
                 await self._database.write(*files)
             self._quota.add(self.entry.user_id, weight(new.messages))
 
@@ -209,7 +208,7 @@ class Lease:
             await give_way()
             messages = ()
         mark = messages[-1].id if messages else new_id()
-        statements = [self._update_row(mark, move), *books, *self._file_holds(messages)]
+        statements = [self._update_row(mark, move), *books, *self._file_links(messages)]
         if journal:
             statements.append(journal)
         give_up_at, failures = time.monotonic() + timing.RETRY_SECONDS * patience, 0
@@ -283,7 +282,7 @@ class Lease:
 
     def _lets_go(self, move: Move | None) -> bool:
         """Whether a move gives up the lease. A run that is not durable keeps it even to wait."""
-        return move is not None and (move is END or (self.entry.durable and not move.holds))
+        return move is not None and (move is END or (self.entry.durable and not move.keeps_lease))
 
     def _update_row(self, mark: str, move: Move | None) -> Statement:
         fence = self.entry.id, self.entry.mark
@@ -303,8 +302,8 @@ class Lease:
             VALUES ($1, CAST($2 AS INTEGER), $3, $4, $5, {ended_at}) ON CONFLICT DO NOTHING"""
         return may(insert, entry.id, upto, entry.user_id, entry.thread_id, text)
 
-    def _file_holds(self, messages: Sequence[Message]) -> list[Statement]:
-        return holding(self.entry.user_id, self.entry.thread_id, messages)
+    def _file_links(self, messages: Sequence[Message]) -> list[Statement]:
+        return linking(self.entry.user_id, self.entry.thread_id, messages)
 
     def _is_free(self) -> list[Statement]:
         return [is_free(self.entry.user_id, self.entry.thread_id)]
@@ -325,7 +324,7 @@ class Lease:
         enter = must(_entering(self._database.dialect), *row, entry.slots, room)
         self.in_doubt = True
         try:
-            files = self._file_holds(written)
+            files = self._file_links(written)
             await self._write_with([*self._lock_user(), *guards, enter, *files], write)
         except Unmet as unmet:
             self.in_doubt = False
@@ -351,21 +350,6 @@ class Lease:
     def _lock_user(self) -> list[Statement]:
         lock = self._database.dialect.lock_user
         return [may(lock, self.entry.user_id)] if lock else []
-
-
-def _in_pieces(messages: list[Message]) -> list[list[Message]]:
-    """Split the history that a branch copies into small commits, which hold up nobody else."""
-    if len(messages) == 1:
-        return [messages]
-    pieces: list[list[Message]] = []
-    room = 0
-    for message in messages:
-        if room <= 0:
-            pieces.append([])
-            room = PIECE_CHARS
-        pieces[-1].append(message)
-        room -= history.chars([message]) + 200
-    return pieces
 
 
 def is_free(user_id: str, thread_id: str) -> Statement:

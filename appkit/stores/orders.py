@@ -11,6 +11,8 @@ from appkit.stores.database import Database, Unmet, may, must
 from appkit.stores.lease import LedgerEntry
 
 Action = Literal["approve", "deny", "cancelled", "interrupted"]
+# What became of an order. If it is `undelivered`, the run was not where it was sent.
+Receipt = Literal["carried_out", "too_late", "undelivered"]
 
 LAST_WORD_SECONDS = 3.0
 
@@ -27,10 +29,10 @@ class Order(NamedTuple):
     args: str | None = None  # as JSON
 
 
-async def ask(database: Database, entry: LedgerEntry, order: Order, until: float) -> bool | None:
-    """Send an order to the run's holder, and return whether it was carried out.
+async def send(database: Database, entry: LedgerEntry, order: Order, until: float) -> Receipt:
+    """Send an order to the run's holder.
 
-    Returns None if there is no answer by `until`, or the holder lets go of the run first.
+    It is undelivered if there is no answer by `until`, or the holder lets go of the run first.
     """
     ticket, dialect = new_id(), database.dialect
     insert = f"""INSERT INTO requests
@@ -47,12 +49,12 @@ async def ask(database: Database, entry: LedgerEntry, order: Order, until: float
         if refusal:
             raise InvalidField("args", refusal)
         if verdict is not None:
-            return bool(verdict)
+            return "carried_out" if verdict else "too_late"
         if not held and not taken and await _withdraw(database, ticket):
             break
         if not held:  # it may have obeyed, ended the run, and be about to write its verdict
             until = min(until, time.monotonic() + LAST_WORD_SECONDS)
-    return None
+    return "undelivered"
 
 
 async def take(database: Database) -> list[tuple[int, str, Order]]:
@@ -71,10 +73,10 @@ async def take(database: Database) -> list[tuple[int, str, Order]]:
     return taken
 
 
-async def answer(database: Database, number: int, verdict: bool, refusal: str | None) -> None:
+async def answer(database: Database, number: int, receipt: Receipt, refusal: str | None) -> None:
     update = f"""UPDATE requests SET verdict = CAST($2 AS BOOLEAN), refusal = $3,
         reason = NULL, args = NULL WHERE {_NUMBERED}"""
-    await database.write(may(update, number, verdict, refusal))
+    await database.write(may(update, number, receipt == "carried_out", refusal))
 
 
 async def _withdraw(database: Database, ticket: str) -> bool:

@@ -81,10 +81,10 @@ async def cancel(request: web.Request) -> web.Response:
 async def approve(request: web.Request) -> web.Response:
     caller, body = get_caller(request), await read_body(request, ApproveBody)
     order = Order(body.decision, body.approval_id, caller.user_id, body.reason or None, body.edited)
-    decided = await runs_of(request).decide(body.stream_id, caller, order)
-    if decided is None:
+    receipt = await runs_of(request).decide(body.stream_id, caller, order)
+    if receipt == "undelivered":
         raise NotFound("Stream not found or already completed")
-    if not decided:
+    if receipt == "too_late":
         raise NotFound("Approval not found or already settled")
     return json_reply({"decision": body.decision})
 

@@ -5,7 +5,7 @@ import pytest
 from appkit import Approval, ContextTooLong, Finish, Hooks, ModelError, Usage, create_agent, tool
 from appkit.core.events import Text
 from appkit.runtime import window
-from appkit.runtime.asking import summaries
+from appkit.runtime.replying import summaries
 from appkit.testing import ScriptedModel, call
 from tests.support.projects import write
 from tests.support.restarts import shut_down

@@ -29,14 +29,14 @@ from appkit.logs import log
 from appkit.registry.registry import RegisteredAgent
 from appkit.runtime import window
 from appkit.runtime.admission import refuse_if_day_is_spent
-from appkit.runtime.asking import summaries
-from appkit.runtime.asking.model_call import ALL, ModelCall, Shown
-from appkit.runtime.asking.prompting import base_request
-from appkit.runtime.asking.replies import Reply, output_in, read_reply
 from appkit.runtime.failures import report, text_of
 from appkit.runtime.jobs import Context, Job
 from appkit.runtime.log import Conversation
 from appkit.runtime.recorder import message_in
+from appkit.runtime.replying import summaries
+from appkit.runtime.replying.model_call import ALL, ModelCall, Shown
+from appkit.runtime.replying.prompting import base_request
+from appkit.runtime.replying.replies import Reply, output_in, read_reply
 
 _CUT_SHORT: dict[FinishReason, notes.Reason] = {
     "length": "max_output_tokens",

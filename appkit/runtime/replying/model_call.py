@@ -22,10 +22,10 @@ from appkit.core.text import well_formed
 from appkit.errors import ModelError
 from appkit.models import media
 from appkit.registry.registry import RegisteredAgent
-from appkit.runtime.asking.replies import MAX_REPLY_CHARS, output_in, with_answer_as_text
 from appkit.runtime.attachments import with_files
 from appkit.runtime.hooking import through_model_hooks
 from appkit.runtime.jobs import Job
+from appkit.runtime.replying.replies import MAX_REPLY_CHARS, output_in, with_answer_as_text
 
 Shown = tuple[type[Text | Thinking], ...]
 

@@ -16,11 +16,11 @@ from appkit.core.tools import Toolset
 from appkit.errors import AppKitError, ConfigError
 from appkit.registry.prompt import todays_date
 from appkit.registry.registry import RegisteredAgent
-from appkit.runtime.asking.replies import output_in
 from appkit.runtime.attachments import READ_TOOL
 from appkit.runtime.failures import report
 from appkit.runtime.jobs import Context
 from appkit.runtime.log import Conversation
+from appkit.runtime.replying.replies import output_in
 
 MAX_INSTRUCTION_CHARS = 1_000_000
 ANSWER_BY_CALL = f"Give your answer by calling {FINAL_ANSWER}. Nothing else that you say is shown."
