@@ -111,10 +111,10 @@ async def test_the_beat_brings_what_has_gathered(model, monkeypatch, field, in_k
 
 
 @pytest.mark.skipif(not intake.KERNEL_GATHERS, reason="needs Linux")
-async def test_held_tokens_stay_in_the_kernel(model, no_beat, monkeypatch):
-    bodies, hold = [], intake.BodyReader.hold
+async def test_gathered_tokens_stay_in_the_kernel(model, no_beat, monkeypatch):
+    bodies, gather = [], intake.BodyReader.gather
     monkeypatch.setattr(
-        intake.BodyReader, "hold", lambda self: (bodies.append(self._body), hold(self))
+        intake.BodyReader, "gather", lambda self: (bodies.append(self._body), gather(self))
     )
     async with model.adapter() as adapter, model.past_the_eager_reads(adapter) as events:
         waiting = asyncio.ensure_future(anext(events))
