@@ -21,9 +21,13 @@ class _Unloaded(click.Command):
         parent: click.Context | None = None,
         **more: Any,
     ) -> click.Context:
-        # At the default of 700, the collector runs all through the imports and in every turn.
-        gc.set_threshold(20_000)
-        command: click.Command = getattr(import_module(self._module, __name__), str(self.name))
+        gc.set_threshold(20_000)  # at the default of 700, the collector runs in every turn
+        gc.disable()  # what the imports make stays, so collecting it would only take time
+        try:
+            command: click.Command = getattr(import_module(self._module, __name__), str(self.name))
+        finally:
+            gc.freeze()
+            gc.enable()
         return command.make_context(info_name, args, parent, **more)
 
 

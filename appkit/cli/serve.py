@@ -19,6 +19,7 @@ from appkit.core.model import ModelRequest, members_of
 from appkit.core.settings import Settings
 from appkit.core.tools import Toolset
 from appkit.errors import ModelError
+from appkit.logs import log
 from appkit.models.adapters import LocalAdapter
 from appkit.models.transport import HttpAdapter
 from appkit.plugins.project import load_app
@@ -28,8 +29,6 @@ from appkit.registry.registry import RegisteredAgent, Registry
 from appkit.runtime.replying.prompting import ANSWER_BY_CALL
 from appkit.runtime.supervisor import DRAIN_SECONDS
 from appkit.web.identity import ApiKey
-
-log = structlog.get_logger()
 
 EXIT_SECONDS = 14.5  # Databricks Apps kills the process 15 s after SIGTERM
 

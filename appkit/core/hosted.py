@@ -71,8 +71,7 @@ def _header(server: str, name: object, value: object) -> tuple[str, str]:
     return name.lower(), value.strip()
 
 
-@dataclass(frozen=True, eq=False)
-class Offer:
+class Offer(Struct, frozen=True, eq=False):
     """The tools and instructions that a server offers now. Each change makes a new one."""
 
     tools: tuple[Tool, ...] = ()

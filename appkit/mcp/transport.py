@@ -181,7 +181,9 @@ class Transport(httpx2.AsyncBaseTransport):
         status, headers = response.status, _of_the_protocol(response.headers)
         if status < 300:
             self.session_id = response.headers.get("mcp-session-id", self.session_id)
-        if status < 300 and response.content_type == "text/event-stream":
+        # Not `content_type`, whose parser raises on some malformed parameters.
+        media_type = response.headers.get("Content-Type", "").partition(";")[0].strip().lower()
+        if status < 300 and media_type == "text/event-stream":
             events = _Events(response, exchange, lambda: self._broke(exchange))
             return httpx2.Response(status, headers=headers, stream=events)
         async with response:

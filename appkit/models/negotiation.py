@@ -12,20 +12,18 @@ from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
-import structlog
 from msgspec import Struct
 from msgspec.structs import replace
 
 from appkit.core.events import Notice
 from appkit.core.model import ModelRequest
+from appkit.logs import log
 from appkit.models import families, media, rewrites
 from appkit.models.dialect import Dialect, Reply
 from appkit.models.endpoint import Endpoint
 from appkit.models.families import Quirk, Quirks, says
 from appkit.models.rewrites import Messages, Rewrite
 from appkit.net.http import Refusal
-
-log = structlog.get_logger()
 
 K = TypeVar("K")
 V = TypeVar("V")

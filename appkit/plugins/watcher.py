@@ -6,14 +6,11 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-import structlog
-
 from appkit.concurrency.blocking import in_thread
 from appkit.errors import ConfigError
+from appkit.logs import log
 from appkit.registry.discovery import AGENTS, OLD_AGENTS
 from appkit.runtime.api import AgentsApi
-
-log = structlog.get_logger()
 
 FOLDERS = AGENTS, OLD_AGENTS
 
@@ -57,5 +54,5 @@ async def _take_in(agents: AgentsApi, changed: set[Path]) -> None:
         log.info("reloaded", agents=agents.list())
     except ConfigError as error:
         log.error(f"the last good agents go on serving, because:\n{error}")
-    except Exception:
-        log.exception("the last good agents go on serving")
+    except Exception as error:
+        log.error("the last good agents go on serving", exc_info=error)

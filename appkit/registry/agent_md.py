@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Container, Iterator, Mapping
-from dataclasses import replace
 from difflib import get_close_matches
 from functools import partial
 from typing import Annotated, Any, Literal
 
 import msgspec
-import structlog
+from msgspec.structs import replace
 
 from appkit.core.definition import (
     AgentDefinition,
@@ -19,10 +18,9 @@ from appkit.core.definition import (
 )
 from appkit.core.principals import principals
 from appkit.errors import ConfigError, DefinitionError, Fault, available, did_you_mean
+from appkit.logs import log
 from appkit.registry.frontmatter import MarkdownFile
 from appkit.registry.toolkits import Plugins
-
-log = structlog.get_logger()
 
 _Model = str | Annotated[list[str], msgspec.Meta(min_length=1)]
 

@@ -1,20 +1,18 @@
 """Finds the agents in a project's folders. It blocks, so it runs in a thread."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from pathlib import Path, PurePath
 from types import ModuleType
 
-import structlog
+from msgspec import Struct, field
 
 from appkit.core.definition import AgentDefinition, AnyTool
 from appkit.errors import DefinitionError, Fault
+from appkit.logs import log
 from appkit.registry import agent_md, frontmatter, importer
 from appkit.registry.frontmatter import MarkdownFile
 from appkit.registry.skills.skill import Skill
-
-log = structlog.get_logger()
 
 AGENTS = PurePath("server/agents")
 OLD_AGENTS = PurePath("config/agents")
@@ -22,8 +20,7 @@ OLD_AGENTS = PurePath("config/agents")
 _parse = lru_cache(maxsize=2048)(frontmatter.parse)
 
 
-@dataclass
-class FoundAgent:
+class FoundAgent(Struct):
     """An agent that was found in a folder."""
 
     definition: AgentDefinition
@@ -33,8 +30,7 @@ class FoundAgent:
     missing: Sequence[str] = ()  # what it asks for that only Claude Code has
 
 
-@dataclass
-class Project:
+class Project(Struct):
     """What the folders held at one moment."""
 
     agents: dict[str, FoundAgent] = field(

@@ -3,10 +3,11 @@
 import re
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path, PurePath
 from typing import Any
+
+from msgspec import Struct
 
 from appkit.errors import DefinitionError, Fault
 
@@ -31,8 +32,7 @@ _SECTION = re.compile(rf"(?P<key>{_WORD}):(?P<lines>(?:\n  [A-Za-z].*)+)", re.AS
 _NOT_TEXT = ("true", "false", "null")
 
 
-@dataclass(frozen=True)
-class MarkdownFile:
+class MarkdownFile(Struct, frozen=True):
     source: PurePath
     fields: dict[str, Any]
     body: str

@@ -9,8 +9,6 @@ from pathlib import PurePath
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import structlog
-
 from appkit.core.definition import (
     AgentDefinition,
     AnyTool,
@@ -25,6 +23,7 @@ from appkit.core.output import FINAL_ANSWER, Output, output_of
 from appkit.core.settings import Settings, env
 from appkit.core.tools import Tool, Toolset, tool
 from appkit.errors import ConfigError, DefinitionError, Fault, available, did_you_mean
+from appkit.logs import log
 from appkit.mcp.managed import server_for_tool
 from appkit.mcp.pool import McpPool
 from appkit.models.adapters import adapter_for
@@ -37,8 +36,6 @@ from appkit.registry.prompt import system_prompt
 from appkit.registry.registry import RegisteredAgent
 from appkit.registry.skills.catalog import Catalog
 from appkit.registry.toolkits import Plugins, by_name
-
-log = structlog.get_logger()
 
 Lineage = tuple[tuple[str, AgentDefinition], ...]
 

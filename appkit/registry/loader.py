@@ -4,19 +4,16 @@ from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from pathlib import Path
 
-import structlog
-
 from appkit.concurrency.blocking import in_thread
 from appkit.core.definition import AgentDefinition
 from appkit.errors import ConfigError, DefinitionError, available
+from appkit.logs import log
 from appkit.registry.discovery import AGENTS, Project, discover
 from appkit.registry.linker import Linker, Resolver
 from appkit.registry.options import skills_volume
 from appkit.registry.registry import Registry
 from appkit.registry.skills.library import SkillLibrary
 from appkit.registry.toolkits import by_name
-
-log = structlog.get_logger()
 
 
 class Loader:

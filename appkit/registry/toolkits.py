@@ -3,17 +3,14 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import structlog
-
 from appkit.core.arguments.signature import receiver_of
 from appkit.core.definition import AnyTool
 from appkit.core.hosted import HostedTool, McpServer
 from appkit.core.plugin import Plugin, phase_of
 from appkit.core.tools import Tool
 from appkit.errors import ConfigError, available
+from appkit.logs import log
 from appkit.mcp.managed import server_for_record
-
-log = structlog.get_logger()
 
 
 class Plugins:

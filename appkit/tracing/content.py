@@ -5,10 +5,10 @@ Each value is JSON, in OpenAI's chat form, with no secret and within a size.
 
 import os
 import re
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+from msgspec import Struct
 
 from appkit.core.messages import Message, ToolCall, Usage
 from appkit.core.model import RequestedCall
@@ -31,8 +31,7 @@ _SECRET_SHAPE = re.compile(
 _INLINE_FILE = re.compile(r"(?<=;base64,)[A-Za-z0-9+/]{64,}=*")
 
 
-@dataclass(eq=False)
-class ShownSpan:
+class ShownSpan(Struct, eq=False):
     name: str
     parent: "ShownSpan | None"
     started_ns: int

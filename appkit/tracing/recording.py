@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from msgspec import Struct
+
 from appkit.core.caller import Caller
 from appkit.core.messages import Message, Usage
 from appkit.core.model import ModelRequest
@@ -13,8 +15,7 @@ from appkit.core.spans import Span, SpanKind, Tracer
 MAX_HISTORY_CHARS = 100_000  # of one model call; earlier turns have traces of their own
 
 
-@dataclass
-class Prompt:
+class Prompt(Struct):
     """What a trace keeps of a model's request."""
 
     system: str

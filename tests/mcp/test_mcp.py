@@ -121,6 +121,18 @@ async def test_every_page_of_the_list_is_read_up_to_the_limit(server, serve, log
     assert warnings(logs)[0]["event"] == "only the first 7 MCP tools are used"
 
 
+async def test_a_malformed_parameter_of_the_content_type_is_ignored(legacy, serve):
+    def reply(message):
+        data = json.dumps({"jsonrpc": "2.0", "id": message["id"], "result": said("Hi")})
+        headers = {"Content-Type": "text/event-stream; bo*"}
+        return web.Response(body=f"data: {data}\n\n".encode(), headers=headers)
+
+    legacy.offer("t").faults["tools/call"].append(reply)
+    client = await serve(agent_of(mcp_server("s", legacy.url)))
+
+    assert (await client.ask("mcp.s.t")).text == "Hi"
+
+
 async def test_a_broken_tool_leaves_the_others_working(legacy, serve, logs):
     legacy.offer("good").faults["tools/list"].append(
         listing(

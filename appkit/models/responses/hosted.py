@@ -9,12 +9,12 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
 import msgspec
-import structlog
 
 from appkit.core.hosted import HostedTool
 from appkit.core.messages import Message
 from appkit.core.model import Finish, ModelEvent, ModelRequest, ServiceError, for_log
 from appkit.errors import ContextTooLong, ModelError
+from appkit.logs import log
 from appkit.models.decoding import Broken
 from appkit.models.dialect import Json, WireNames
 from appkit.models.endpoint import Endpoint
@@ -24,8 +24,6 @@ from appkit.models.negotiation import Route
 from appkit.models.responses.reply import Event, Item, ResponsesReply, reason_in
 from appkit.models.transport import HttpAdapter
 from appkit.net.http import Refusal
-
-log = structlog.get_logger()
 
 MAX_EVENT_KINDS = 100
 RETIRED = (

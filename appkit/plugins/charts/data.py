@@ -4,10 +4,11 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import islice
 from typing import Any, Literal, NamedTuple
+
+from msgspec import Struct
 
 from appkit.core.messages import Message
 from appkit.core.results.ids import may_hold_data, result_id_of
@@ -52,8 +53,7 @@ class Series(NamedTuple):
     y: list[float]  # NaN where there is no value. A histogram has none
 
 
-@dataclass
-class Chart:
+class Chart(Struct):
     kind: ChartKind
     scale: Scale
     series: list[Series]  # for bars and areas, all have the same x

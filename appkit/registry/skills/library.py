@@ -6,22 +6,21 @@ Each is parsed again only when its `SKILL.md` has changed.
 import asyncio
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path, PurePath, PurePosixPath
 from typing import Any
 
-import structlog
+from msgspec import Struct
+from msgspec.structs import replace
 
 from appkit.concurrency.blocking import in_thread
 from appkit.core.caller import Caller
 from appkit.errors import DefinitionError, Fault, ToolError, WorkspaceError
+from appkit.logs import log
 from appkit.registry import frontmatter
 from appkit.registry.skills.skill import ENTRY, MAX_FILES, Folder, Skill, SkillScope, parse_skill
 from appkit.workspace import volumes
 from appkit.workspace.client import Workspace
-
-log = structlog.get_logger()
 
 MAX_VOLUME_SKILLS = 10_000
 PARALLEL_FETCHES = 16
@@ -132,8 +131,7 @@ def _distinct(skills: Iterable[Skill], faults: list[Fault]) -> list[Skill]:
     return list(by_name.values())
 
 
-@dataclass(frozen=True)
-class LocalFolder:
+class LocalFolder(Struct, frozen=True):
     _path: Path  # with links resolved, so that two ways to one folder are equal
 
     per_user = False

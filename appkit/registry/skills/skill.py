@@ -1,9 +1,10 @@
 """One skill, from its `SKILL.md`."""
 
 import re
-from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Literal, Protocol
+
+from msgspec import Struct
 
 from appkit.core.caller import Caller
 from appkit.core.text import well_formed
@@ -32,8 +33,7 @@ class Folder(Protocol):
     async def read(self, path: str, caller: Caller) -> bytes: ...
 
 
-@dataclass(frozen=True, eq=False)
-class Skill:
+class Skill(Struct, frozen=True, eq=False):
     name: str
     description: str
     body: str

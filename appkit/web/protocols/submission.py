@@ -60,8 +60,7 @@ class Submission:
         return self
 
 
-@dataclass(slots=True)
-class Submitted:
+class Submitted(Struct):
     """A request's run. Leaving its `with` block cancels it, unless its client can come back."""
 
     run: RunReader
