@@ -6,8 +6,6 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing
 from dataclasses import dataclass, replace
 from typing import Any, NotRequired, TypedDict
 
-import structlog
-
 from appkit.concurrency.resources import Shared
 from appkit.concurrency.shares import UserSemaphores
 from appkit.core.caller import Caller
@@ -17,11 +15,10 @@ from appkit.core.results.spreadsheet import Batches
 from appkit.core.text import MAX_RESULT_CHARS
 from appkit.core.tools import Tool, ToolContext, tool
 from appkit.errors import ConfigError, available
+from appkit.logs import log
 from appkit.plugins.sql import require_read_only
 from appkit.workspace.postgres import PostgresAddress, load_driver
 from appkit.workspace.tables import MAX_ROWS, table_result
-
-log = structlog.get_logger()
 
 LAKEBASE_VARIABLES = ("PGHOST", "PGDATABASE", "LAKEBASE_ENDPOINT")
 ACKNOWLEDGEMENT = "i_understand_runs_as_service_principal"
