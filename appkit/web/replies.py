@@ -36,7 +36,7 @@ def json_reply(body: object, status: int = 200, headers: Any = None) -> web.Resp
     return web.Response(body=data, status=status, headers=headers, content_type="application/json")
 
 
-class Refusal(NamedTuple):
+class Problem(NamedTuple):
     """A request's failure, before it is put in the shape of a protocol."""
 
     status: int
@@ -50,7 +50,7 @@ class Refusal(NamedTuple):
         is_bare = self.field and self.text.startswith(("Expected ", "Invalid enum "))
         return f"{self.field}: {self.text}" if is_bare else self.text
 
-    def renamed(self, names: Mapping[str, str]) -> "Refusal":
+    def renamed(self, names: Mapping[str, str]) -> "Problem":
         return self._replace(field=names.get(self.field or "", self.field))
 
     def reply(self, body: object) -> web.Response:
@@ -60,7 +60,7 @@ class Refusal(NamedTuple):
         return response
 
 
-ErrorReply = Callable[[web.Request, Refusal], web.Response]
+ErrorReply = Callable[[web.Request, Problem], web.Response]
 
 
 def is_ai_sdk(request: web.Request) -> bool:
@@ -74,22 +74,22 @@ def is_ai_sdk(request: web.Request) -> bool:
     return is_named or (is_page and request.path.endswith(_OPENAI_CALLS))
 
 
-def our_error(request: web.Request, refusal: Refusal) -> web.Response:
+def our_error(request: web.Request, problem: Problem) -> web.Response:
     """OpenAI's clients show no shape but their own, so they get that on any route."""
     headers = request.headers
     is_openai = "openai" in headers.get("User-Agent", "").lower() or "X-Stainless-Lang" in headers
     if is_openai or is_ai_sdk(request):
-        return openai_error(request, refusal)
-    if refusal.field:
-        details = {refusal.field: [refusal.text]}
-        return refusal.reply({"error": "Invalid request", "details": details})
-    return refusal.reply({"error": refusal.text})
+        return openai_error(request, problem)
+    if problem.field:
+        details = {problem.field: [problem.text]}
+        return problem.reply({"error": "Invalid request", "details": details})
+    return problem.reply({"error": problem.text})
 
 
-def openai_error(request: web.Request, refusal: Refusal) -> web.Response:
-    kind = "invalid_request_error" if refusal.status < 500 else "server_error"
-    error = {"message": refusal.message, "type": kind, "param": refusal.field, "code": None}
-    return refusal.reply({"error": error})
+def openai_error(request: web.Request, problem: Problem) -> web.Response:
+    kind = "invalid_request_error" if problem.status < 500 else "server_error"
+    error = {"message": problem.message, "type": kind, "param": problem.field, "code": None}
+    return problem.reply({"error": error})
 
 
 def guard(
@@ -112,14 +112,14 @@ def guard(
             if error.content_type != "text/plain":  # a route of the user's has made its own body
                 raise
             headers = {k: v for k, v in error.headers.items() if not k.startswith("Content-")}
-            refusal = Refusal(error.status, _explained(error, request), None, headers)
+            problem = Problem(error.status, _explained(error, request), None, headers)
         except (web.HTTPException, ConnectionError):
             raise
         except Exception as error:
             if request.writer.output_size:  # too late for a status
                 raise
-            refusal = _refusal(error, production, request)
-        return shapes.get(request.match_info.handler, our_error)(request, refusal)
+            problem = _problem_of(error, production, request)
+        return shapes.get(request.match_info.handler, our_error)(request, problem)
 
     return middleware
 
@@ -132,13 +132,13 @@ def _explained(error: web.HTTPError, request: web.Request) -> str:
     return error.text or ""
 
 
-def _refusal(error: Exception, production: bool, request: web.Request) -> Refusal:
+def _problem_of(error: Exception, production: bool, request: web.Request) -> Problem:
     status = next((_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES), None)
     text = text_of(error)
     if status is None:
         status, text = 500, report(error, "a route raised", production, path=request.path)
     field = error.field if isinstance(error, errors.InvalidField) else None
     if isinstance(error, errors.TooMany):
-        return Refusal(status, text, field, {"Retry-After": str(error.retry_after)})
+        return Problem(status, text, field, {"Retry-After": str(error.retry_after)})
     # OpenAI's clients repeat a request after a 5xx, and its tools may have run.
-    return Refusal(status, text, field, _HEADERS.get(status, {"x-should-retry": "false"}))
+    return Problem(status, text, field, _HEADERS.get(status, {"x-should-retry": "false"}))

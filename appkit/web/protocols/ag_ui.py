@@ -35,7 +35,7 @@ from appkit.web.protocols.ui_streams import (
     Progress,
     UiEncoder,
 )
-from appkit.web.replies import Refusal
+from appkit.web.replies import Problem
 from appkit.web.sse import CUT_OFF, Payload, send_data
 
 routes = web.RouteTableDef()
@@ -155,8 +155,8 @@ async def run_agent(request: web.Request) -> web.StreamResponse:
     return await send_data(request, run, _Encoder(request, progress, body.thread_id, body.run_id))
 
 
-def error_reply(request: web.Request, refusal: Refusal) -> web.Response:
-    return refusal.reply(_error(refusal.message, str(refusal.status)))
+def error_reply(request: web.Request, problem: Problem) -> web.Response:
+    return problem.reply(_error(problem.message, str(problem.status)))
 
 
 async def _has_new_message(

@@ -35,7 +35,7 @@ from appkit.web.protocols.ui_streams import (
     Progress,
     UiEncoder,
 )
-from appkit.web.replies import Refusal
+from appkit.web.replies import Problem
 from appkit.web.sse import CUT_OFF, DONE, Payload, send_data
 
 routes = web.RouteTableDef()
@@ -166,9 +166,9 @@ async def resume(request: web.Request) -> web.StreamResponse:
     return await send_data(request, run, _Encoder(request, progress, is_new=True), _HEADERS)
 
 
-def error_reply(request: web.Request, refusal: Refusal) -> web.Response:
+def error_reply(request: web.Request, problem: Problem) -> web.Response:
     """The client makes the whole body its error's message."""
-    return web.Response(text=refusal.message, status=refusal.status, headers=refusal.headers)
+    return web.Response(text=problem.message, status=problem.status, headers=problem.headers)
 
 
 class _Encoder(UiEncoder):

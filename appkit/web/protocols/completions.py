@@ -26,7 +26,7 @@ from appkit.web.protocols.ids import handed_back_id
 from appkit.web.protocols.large_bodies import Pausing, in_thread_if_large, large_body
 from appkit.web.protocols.openai_common import Format, OpenAiBody, TokenLimit
 from appkit.web.protocols.submission import Submission, Submitted, submit
-from appkit.web.replies import Refusal, json_reply, openai_error
+from appkit.web.replies import Problem, json_reply, openai_error
 from appkit.web.sse import CUT_OFF, DONE, Payload, send_data
 
 routes = web.RouteTableDef()
@@ -138,8 +138,8 @@ async def create(request: web.Request) -> web.StreamResponse:
     return json_reply(encoder.completion())
 
 
-def error_reply(request: web.Request, refusal: Refusal) -> web.Response:
-    return openai_error(request, refusal.renamed(_FIELDS))
+def error_reply(request: web.Request, problem: Problem) -> web.Response:
+    return openai_error(request, problem.renamed(_FIELDS))
 
 
 class _Encoder:

@@ -29,7 +29,7 @@ from appkit.web.identity import get_caller
 from appkit.web.protocols.client_messages import ClientMessage
 from appkit.web.protocols.large_bodies import Spool
 from appkit.web.protocols.submission import Submission, submit
-from appkit.web.replies import Refusal, json_reply
+from appkit.web.replies import Problem, json_reply
 from appkit.web.sse import CUT_OFF, Payload, data_frames, send
 
 routes = web.RouteTableDef()
@@ -121,10 +121,10 @@ async def listen(request: web.Request) -> web.Response:
     raise web.HTTPMethodNotAllowed(request.method, ["POST"])
 
 
-def error_reply(request: web.Request, refusal: Refusal) -> web.Response:
-    error = {"code": _INVALID_REQUEST if refusal.status < 500 else _INTERNAL}
-    return refusal.reply(
-        {"jsonrpc": "2.0", "id": None, "error": error | {"message": refusal.message}}
+def error_reply(request: web.Request, problem: Problem) -> web.Response:
+    error = {"code": _INVALID_REQUEST if problem.status < 500 else _INTERNAL}
+    return problem.reply(
+        {"jsonrpc": "2.0", "id": None, "error": error | {"message": problem.message}}
     )
 
 

@@ -18,7 +18,7 @@ from appkit.web.protocols.responses.body import ResponsesBody
 from appkit.web.protocols.responses.encoder import ResponsesEncoder
 from appkit.web.protocols.responses.stored import referred_to, response_of
 from appkit.web.protocols.submission import submit
-from appkit.web.replies import Refusal, json_reply, our_error
+from appkit.web.replies import Problem, json_reply, our_error
 from appkit.web.sse import Payload, send_events
 from appkit.web.threads import sending
 
@@ -86,8 +86,8 @@ async def cancel(request: web.Request) -> web.StreamResponse:
     return await retrieve(request)
 
 
-def error_reply(request: web.Request, refusal: Refusal) -> web.Response:
-    return our_error(request, refusal.renamed(_FIELDS))
+def error_reply(request: web.Request, problem: Problem) -> web.Response:
+    return our_error(request, problem.renamed(_FIELDS))
 
 
 async def _stream_again(request: web.Request) -> web.StreamResponse:
