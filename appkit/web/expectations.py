@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from aiohttp import HttpVersion11, web
 
-from appkit.web.replies import json_reply
+from appkit.web.replies import OPENAI_CALLS, json_reply
 
 
 def screened(routes: Iterable[web.AbstractRouteDef]) -> Iterator[web.AbstractRouteDef]:
@@ -33,6 +33,9 @@ async def _answer(request: web.Request) -> web.Response | None:
 
 
 async def _no_route(request: web.Request) -> web.StreamResponse:
+    if request.method == "POST" and request.path.endswith(OPENAI_CALLS):
+        advice = "The base URL is this app's origin and /v1."
+        raise web.HTTPNotFound(text=f"There is no route {request.path}. {advice}")
     allowed: set[str] = set()
     for resource in request.app.router.resources():
         if resource is not request.match_info.route.resource:

@@ -28,7 +28,7 @@ _HEADERS = {
 }
 # Platforms probe these by any name for the host.
 _PROBES = ("/health", "/ready")
-_OPENAI_CALLS = ("/responses", "/chat/completions")
+OPENAI_CALLS = ("/responses", "/chat/completions")
 
 
 def json_reply(body: object, status: int = 200, headers: Any = None) -> web.Response:
@@ -71,7 +71,7 @@ def is_ai_sdk(request: web.Request) -> bool:
     headers = request.headers
     is_page = "Origin" in headers and "X-Stainless-Lang" not in headers
     is_named = "ai-sdk" in headers.get("User-Agent", "")
-    return is_named or (is_page and request.path.endswith(_OPENAI_CALLS))
+    return is_named or (is_page and request.path.endswith(OPENAI_CALLS))
 
 
 def our_error(request: web.Request, problem: Problem) -> web.Response:
@@ -112,7 +112,7 @@ def guard(
             if error.content_type != "text/plain":  # a route of the user's has made its own body
                 raise
             headers = {k: v for k, v in error.headers.items() if not k.startswith("Content-")}
-            problem = Problem(error.status, _explained(error, request), None, headers)
+            problem = Problem(error.status, error.text or "", None, headers)
         except (web.HTTPException, ConnectionError):
             raise
         except Exception as error:
@@ -122,14 +122,6 @@ def guard(
         return shapes.get(request.match_info.handler, our_error)(request, problem)
 
     return middleware
-
-
-def _explained(error: web.HTTPError, request: web.Request) -> str:
-    """The error's text. For a client of OpenAI's with a wrong base URL, it gives the right one."""
-    is_unrouted = error is request.match_info.http_exception
-    if is_unrouted and request.method == "POST" and request.path.endswith(_OPENAI_CALLS):
-        return f"There is no route {request.path}. The base URL is this app's origin and /v1."
-    return error.text or ""
 
 
 def _problem_of(error: Exception, production: bool, request: web.Request) -> Problem:
