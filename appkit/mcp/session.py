@@ -108,7 +108,7 @@ class Session:
 
     @asynccontextmanager
     async def open(self, policy: HostPolicy) -> AsyncIterator["Session"]:
-        """Open the session. The same_offer task must enter and leave this block."""
+        """Open the session. The same task must enter and leave this block."""
         current.set(None)
         on_break = (lambda: None) if self._is_personal else self.listing.invalidate
         # A stream of notifications would keep the user's token beyond the call that lent it.
