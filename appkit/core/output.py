@@ -59,9 +59,12 @@ class Output(Tool):
         return (text := to_json(value)), self.function(text)
 
 
-def output_of(wanted: Any) -> Output:
-    """Make the tool for a type or a JSON schema. Raises `ConfigError` for anything else."""
-    schema, parse = _given(wanted) if isinstance(wanted, dict) else _compiled(wanted)
+def output_of(wanted: Any, trusted: bool = True) -> Output:
+    """Make the tool for a type or a JSON schema. Raises `ConfigError` for anything else.
+
+    The patterns of a schema that is not `trusted` get little memory.
+    """
+    schema, parse = _given(wanted, trusted) if isinstance(wanted, dict) else _compiled(wanted)
     about = f"{DESCRIPTION} {schema.get('description', '')}".strip()
     parameters = Arguments(schema if _has_fields(schema) else _wrapped(schema), parse)
     return Output(FINAL_ANSWER, about, parameters, parse, effect="read", schema=schema)
@@ -95,14 +98,14 @@ def _wrapped(schema: Schema) -> Schema:
     return {"type": "object", "properties": {"value": own}, "required": ["value"], **named}
 
 
-def _given(schema: Schema) -> tuple[Schema, Parse]:
+def _given(schema: Schema, trusted: bool) -> tuple[Schema, Parse]:
     """Check a JSON schema.
 
     Unknown keys are ignored, so `{"name": "string"}` would pass anything.
     """
     if schema and not schema.keys() & _KEYWORDS:
         raise ConfigError("not a JSON schema: it needs `type`, and its fields under `properties`")
-    return from_schema(schema, formats=True)
+    return from_schema(schema, formats=True, trusted=trusted)
 
 
 def _compiled(hint: Any) -> tuple[Schema, Parse]:

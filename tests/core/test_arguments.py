@@ -1,7 +1,10 @@
 """From what a model writes to what an approver sees and a tool gets."""
 
 import enum
+import gc
 import json
+import pickle
+import weakref
 from dataclasses import dataclass
 from datetime import date
 from decimal import Decimal
@@ -13,9 +16,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from appkit import RequestedCall, create_agent, mcp_server, tool
-from appkit.core.arguments.parsing import InvalidArguments, read_arguments
+from appkit import ConfigError, RequestedCall, create_agent, mcp_server, tool
+from appkit.core.arguments.json_schema import matcher
+from appkit.core.arguments.parsing import InvalidArguments, from_schema, read_arguments
 from appkit.core.arguments.shape import Shape
+from appkit.core.output import output_of
 from appkit.core.text import to_json
 from appkit.testing import ScriptedModel
 from tests.standin.mcp import Mcp
@@ -278,6 +283,47 @@ def test_the_patterns_of_python_and_of_javascript_are_checked(pattern, good, bad
     assert received(function, json.dumps(good)) == (good, good)
     with pytest.raises(InvalidArguments, match="x: Expected `str` matching"):
         received(function, json.dumps(bad))
+
+
+def test_a_compiled_pattern_is_shared_and_goes_with_its_last_schema():
+    schemas = [from_schema({"pattern": "^only here$"}) for _ in range(2)]
+    compiled = weakref.ref(matcher("^only here$"))
+    assert compiled()
+
+    schemas.clear()
+    gc.collect()
+
+    assert not compiled()
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"pattern": r"^(\p{L}-?){1,200}$"},
+        {"pattern": r"(?=a)(\p{L}-?){1,200}"},
+        {"patternProperties": {r"^(\p{L}-?){1,200}$": {"type": "string"}}},
+    ],
+)
+def test_an_untrusted_pattern_cannot_take_megabytes(schema):
+    output_of({"type": "object", **schema})
+
+    with pytest.raises(ConfigError, match="not a JSON schema"):
+        output_of({"type": "object", **schema}, trusted=False)
+
+
+def test_an_untrusted_pattern_that_is_too_large_for_every_letter_is_read_as_in_javascript():
+    output = output_of({"type": "string", "pattern": r"^\w{1,500}!$"}, trusted=False)
+
+    assert output.read('"Miller!"')[1] == "Miller!"
+    with pytest.raises(InvalidArguments):
+        output.read('"Müller!"')
+
+
+def test_a_pickled_schema_still_checks_formats():
+    parse = pickle.loads(pickle.dumps(from_schema({"format": "date"}, formats=True).parse))
+
+    with pytest.raises(InvalidArguments, match="date"):
+        parse('"soon"')
 
 
 @pytest.mark.parametrize(

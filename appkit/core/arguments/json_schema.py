@@ -7,8 +7,9 @@ on large integers, a pattern that backtracks, and its account of a union that do
 import re
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from functools import cache, lru_cache, partial
+from functools import cache, partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import jsonschema_rs
 
@@ -19,16 +20,22 @@ from appkit.errors import ConfigError
 MAX_BACKTRACKS = 20_000
 MAX_BACKTRACKED_CHARS = 4096
 MAX_COMPILED_BYTES = 32 << 20  # a counted repeat of any letter takes megabytes
+MAX_UNTRUSTED_BYTES = 512 << 10  # for each pattern of a schema that a request has brought
 MAX_PROBLEM_CHARS = 1000
 _URI = "urn:appkit:arguments"
 
 Path = list[str | int]
+Matcher = Callable[[str], str | None]
+
+# Schemas share a compiled pattern. It can be large, so it lasts only as long as they do.
+_matchers = WeakValueDictionary[tuple[str, int], Matcher]()
 
 
 class Validator:
-    def __init__(self, schema: dict[str, Any], formats: bool = False) -> None:
+    def __init__(self, schema: dict[str, Any], formats: bool = False, trusted: bool = True) -> None:
         """With `formats`, a value must also be a date, an address or whatever `format` says."""
-        self._schema, self._options = schema, partial(_options, formats)
+        max_bytes = MAX_COMPILED_BYTES if trusted else MAX_UNTRUSTED_BYTES
+        self._schema, self._options = schema, partial(_options, formats, max_bytes)
         self._part = cache(self._compile_part)
         try:
             self._whole = jsonschema_rs.validator_for(schema, **self._options())
@@ -73,35 +80,37 @@ class _Keyword:
             raise ValueError(problem)
 
 
-def _options(formats: bool, **keywords: object) -> dict[str, Any]:
+def _options(formats: bool, max_bytes: int, **keywords: object) -> dict[str, Any]:
+    pattern = partial(_pattern, max_bytes)
     return {
         "offline": True,  # so no $ref is ever fetched
         "validate_formats": formats,
-        "pattern_options": jsonschema_rs.FancyRegexOptions(backtrack_limit=MAX_BACKTRACKS),
-        "keywords": {"pattern": _pattern, "uniqueItems": _unique_items, **keywords},
+        "pattern_options": jsonschema_rs.FancyRegexOptions(MAX_BACKTRACKS, max_bytes),
+        "keywords": {"pattern": pattern, "uniqueItems": _unique_items, **keywords},
     }
 
 
-def _pattern(parent: object, pattern: str, path: Path) -> _Keyword:
-    mismatch = matcher(pattern)
+def _pattern(max_bytes: int, parent: object, pattern: str, path: Path) -> _Keyword:
+    mismatch = matcher(pattern, max_bytes)
     if mismatch is None:
-        raise ValueError(f"{pattern!r} is not a regular expression")
+        raise ValueError(f"{pattern!r} is not a regular expression, or repeats too much")
     return _Keyword(lambda value: mismatch(value) if isinstance(value, str) else None)
 
 
-@lru_cache(maxsize=1024)
-def matcher(pattern: str) -> Callable[[str], str | None] | None:
+def matcher(pattern: str, max_bytes: int = MAX_COMPILED_BYTES) -> Matcher | None:
     r"""A function that says why a string does not match. None if `pattern` cannot be read.
 
     The engine's own syntax comes first, for there `\w` takes any letter, as it does in Python.
     """
+    if known := _matchers.get((pattern, max_bytes)):
+        return known
     portable = re.sub(r"(?<!\\)\\Z", "$", pattern)  # only Python has it
     linear, backtracking = jsonschema_rs.RegexOptions, jsonschema_rs.FancyRegexOptions
     for engine in (
-        linear(syntax="engine", size_limit=MAX_COMPILED_BYTES),
-        linear(),
-        backtracking(MAX_BACKTRACKS, syntax="engine"),
-        backtracking(MAX_BACKTRACKS),
+        linear(syntax="engine", size_limit=max_bytes),
+        linear(size_limit=max_bytes),
+        backtracking(MAX_BACKTRACKS, max_bytes, syntax="engine"),
+        backtracking(MAX_BACKTRACKS, max_bytes),
     ):
         with suppress(ValueError):
             compiled = jsonschema_rs.validator_for({"pattern": portable}, pattern_options=engine)
@@ -114,6 +123,7 @@ def matcher(pattern: str) -> Callable[[str], str | None] | None:
             return f"Expected at most {MAX_BACKTRACKED_CHARS} characters, to match {pattern!r}"
         return None if compiled.is_valid(text) else f"Expected `str` matching regex {pattern!r}"
 
+    _matchers[pattern, max_bytes] = mismatch
     return mismatch
 
 

@@ -7,7 +7,7 @@ shown to an approver. `Arguments.parse` is strict, and gives the function exactl
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import PurePath
 from typing import Any, NamedTuple, Optional
 
@@ -101,10 +101,10 @@ def from_type(hint: type, parameter: str) -> Arguments:
     return Arguments(_opened(schema), Parser(lambda t: {parameter: decode(t)}, remake, [hint]))
 
 
-def from_schema(schema: dict[str, Any], formats: bool = False) -> Arguments:
+def from_schema(schema: dict[str, Any], formats: bool = False, trusted: bool = True) -> Arguments:
     from appkit.core.arguments.json_schema import Validator  # which loads a large library
 
-    validator = Validator(schema, formats)
+    validator = Validator(schema, formats, trusted)
 
     def parse(text: str) -> dict[str, Any]:
         arguments: dict[str, Any] = msgspec.json.decode(text)
@@ -112,7 +112,7 @@ def from_schema(schema: dict[str, Any], formats: bool = False) -> Arguments:
             raise InvalidArguments(problem)
         return arguments
 
-    return Arguments(schema, Parser(parse, partial(from_schema, schema), []))
+    return Arguments(schema, Parser(parse, partial(from_schema, schema, formats, trusted), []))
 
 
 def locate(error: msgspec.ValidationError) -> tuple[str, str]:
@@ -179,6 +179,8 @@ def _pattern_screen(schema: dict[str, Any]) -> Callable[[object], None]:
     """
     from appkit.core.arguments.json_schema import matcher
 
+    compiled = cache(matcher)
+
     def screen(value: object, shape: Shape, path: str) -> None:
         if isinstance(value, list):
             for index, item in enumerate(value):
@@ -189,7 +191,7 @@ def _pattern_screen(schema: dict[str, Any]) -> Callable[[object], None]:
                 screen(name, shape.key(), path)
                 screen(item, shape.field(name), f"{path}.{name}")
         elif isinstance(value, str) and shape.strings:
-            matchers = [matcher(form.get("pattern", "")) for form in shape.strings]
+            matchers = [compiled(form.get("pattern", "")) for form in shape.strings]
             if all(problems := [mismatch and mismatch(value) for mismatch in matchers]):
                 raise InvalidArguments(f"{path.lstrip('.') or '(root)'}: {problems[0]}")
 
