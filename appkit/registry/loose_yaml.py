@@ -3,12 +3,19 @@
 import json
 import re
 from collections.abc import Callable
+from functools import cache
+from typing import Any
 
 from ruamel.yaml import YAML
+from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 from ruamel.yaml.reader import ReaderError
 
+from appkit.core.text import well_formed
 from appkit.core.values import MAX_NESTING, TooDeep, check_nesting
+
+MAX_EXPANDED_CHARS = 1_000_000
 
 # People write these as prose, colons and brackets included, and other tools accept that.
 _PROSE = re.compile(
@@ -68,4 +75,34 @@ def _quoted(entry: re.Match[str]) -> str:
 
 
 def _yaml(text: str) -> object:
-    return YAML(typ="safe", pure=True).load(text)
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor = _Constructor
+    return yaml.load(text)
+
+
+class _Constructor(SafeConstructor):
+    """Makes only values that can be written out again, in a message or in a request."""
+
+    def construct_document(self, node: Node) -> Any:
+        if _expanded_chars(node) > MAX_EXPANDED_CHARS:
+            raise ValueError(f"its aliases expand to over {MAX_EXPANDED_CHARS} characters")
+        return super().construct_document(node)
+
+    def construct_object(self, node: Node, deep: bool = False) -> Any:
+        value = super().construct_object(node, deep)
+        if isinstance(value, int):
+            str(value)  # raises if it has too many digits, which Python does not check in hex
+        return well_formed(value) if isinstance(value, str) else value
+
+
+def _expanded_chars(document: Node) -> int:
+    """A document's size with each alias written out. A few lines can stand for gigabytes."""
+
+    @cache
+    def size(node: Node) -> int:
+        if isinstance(node, ScalarNode):
+            return 1 + len(node.value)
+        rows = node.value if isinstance(node, MappingNode) else [node.value]
+        return 1 + sum(size(part) for row in rows for part in row)
+
+    return size(document)

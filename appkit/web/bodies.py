@@ -12,6 +12,7 @@ from msgspec import Meta, Struct
 from appkit.core.arguments.parsing import locate
 from appkit.core.files import MAX_FILES
 from appkit.core.messages import MAX_TITLE_CHARS, as_title
+from appkit.core.values import TooDeep
 from appkit.errors import InvalidField, RequestError, TooLarge
 
 T = TypeVar("T")
@@ -150,5 +151,7 @@ def decode_body(data: bytes | bytearray, shape: type[T]) -> T:
         raise InvalidField(
             field, problem if path in ("", field) else f"{path}: {problem}"
         ) from None
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise RequestError(f"The request body cannot be read: {TooDeep()}") from None
+    except ValueError as error:
         raise RequestError(f"The request body is not valid JSON in UTF-8: {error}") from None

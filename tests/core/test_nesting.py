@@ -8,6 +8,7 @@ from aiohttp.test_utils import RawTestServer
 
 from appkit import ConfigError, Documents, ToolContext, WorkspaceError, load_agent, run_agent, tool
 from appkit.client import ApiError, Client
+from appkit.core.results.sources import documents_in
 from appkit.evals.datasets import Dataset, read_dataset
 from appkit.testing import call
 from appkit.tracing.tracking import TrackingError, TrackingServer
@@ -41,7 +42,7 @@ def aliases(depth, times):
         "output:\n  enum:\n    " + "- " * 100 + "a",
         "output:\n  enum:\n    " + "- " * 3000 + "a",
         "output: &itself\n  type: array\n  items: *itself",
-        aliases(100, times=9),
+        aliases(100, times=1),
     ],
     ids=["deep", "deeper than the parser goes", "a loop", "aliases"],
 )
@@ -50,6 +51,41 @@ def test_frontmatter(tmp_path, header):
 
     with pytest.raises(ConfigError, match=r"agent\.md:1: the frontmatter is nested over 64 deep"):
         load_agent(tmp_path / "a")
+
+
+@pytest.mark.parametrize(
+    ("header", "problem"),
+    [
+        (aliases(10, times=9), "aliases expand to over 1000000 characters"),
+        (f"model: 0x{'f' * 5000}", "4300 digits"),
+        (f"? 0x{'f' * 5000}\n: a", "4300 digits"),
+        ('maxTokens: "\\ud800"', "maxTokens: Expected `int`"),
+    ],
+    ids=["aliases", "a long number", "as a key", "half a character"],
+)
+def test_frontmatter_that_could_not_be_written_out_again(tmp_path, header, problem):
+    write(tmp_path, {"a/agent.md": f"---\n{header}\n---\nHelp."})
+
+    with pytest.raises(ConfigError, match=rf"agent\.md:2: .*{problem}"):
+        load_agent(tmp_path / "a")
+
+
+@pytest.mark.parametrize("path", ["api/agents/chat", "v1/chat/completions", "v1/responses", "mcp"])
+async def test_a_request_body(serve, http, path):
+    client = await serve(agent())
+
+    reply = await http.post(
+        f"{client.url}/{path}",
+        data=f'{{"a": {brackets(100_000)}}}',
+        headers={"Content-Type": "application/json"},
+    )
+
+    assert reply.status == 400 and TOO_DEEP in await reply.text()
+
+
+@pytest.mark.parametrize("depth", [600, 100_000])
+def test_a_document_that_a_hook_has_changed_keeps_its_number(depth):
+    assert documents_in(f'{{"number": 1, "text": {brackets(depth)}}}', [1]) == [{"number": 1}]
 
 
 @pytest.mark.parametrize("depth", [400, 100_000])

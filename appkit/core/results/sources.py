@@ -86,10 +86,11 @@ def documents_in(text: str, numbers: Iterable[int]) -> list[Document]:
         number = int(start[1])
         try:
             document, position = decoder.raw_decode(text, start.start())
+            document = plain(document)
         except (ValueError, RecursionError):  # the model still sees its number, and may cite it
             document, position = {}, start.end()
         if number in wanted:
-            found.setdefault(number, {**plain(document), "number": number})
+            found.setdefault(number, {**document, "number": number})
     return [*found.values()]
 
 
