@@ -8,7 +8,7 @@ from aiohttp.test_utils import RawTestServer
 
 from appkit import ConfigError, Documents, ToolContext, WorkspaceError, load_agent, run_agent, tool
 from appkit.client import ApiError, Client
-from appkit.core.results.sources import documents_in
+from appkit.core.results.sources import MAX_DOCUMENTS, documents_in
 from appkit.evals.datasets import Dataset, read_dataset
 from appkit.testing import call
 from appkit.tracing.tracking import TrackingError, TrackingServer
@@ -86,6 +86,12 @@ async def test_a_request_body(serve, http, path):
 @pytest.mark.parametrize("depth", [600, 100_000])
 def test_a_document_that_a_hook_has_changed_keeps_its_number(depth):
     assert documents_in(f'{{"number": 1, "text": {brackets(depth)}}}', [1]) == [{"number": 1}]
+
+
+def test_broken_documents_inside_each_other_are_not_all_read():
+    text = "".join(f'{{"number": {number}, "a": ' for number in range(5000))
+
+    assert len(documents_in(text, range(5000))) == MAX_DOCUMENTS + 1
 
 
 @pytest.mark.parametrize("depth", [400, 100_000])

@@ -82,13 +82,15 @@ def documents_in(text: str, numbers: Iterable[int]) -> list[Document]:
     """Read the documents with these numbers back from a result, which hooks may have changed."""
     found: dict[int, Document] = {}
     position, wanted, decoder = 0, set(numbers), json.JSONDecoder()
-    while start := _NUMBERED.search(text, position):
+    broken = 0  # each may have been read to the end of the text, so they are limited
+    while broken <= MAX_DOCUMENTS and (start := _NUMBERED.search(text, position)):
         number = int(start[1])
         try:
             document, position = decoder.raw_decode(text, start.start())
             document = plain(document)
         except (ValueError, RecursionError):  # the model still sees its number, and may cite it
             document, position = {}, start.end()
+            broken += 1
         if number in wanted:
             found.setdefault(number, {**document, "number": number})
     return [*found.values()]
