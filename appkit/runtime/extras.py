@@ -65,9 +65,9 @@ def _tools(text: str) -> tuple[Tool, ...]:
     )
 
 
-@lru_cache(maxsize=32)
+@lru_cache(maxsize=8)  # since the patterns of each may take 25 MB
 def _output(text: str) -> Output:
-    return output_of(msgspec.json.decode(text))
+    return output_of(msgspec.json.decode(text), trusted=False)
 
 
 def _check_inputs(inputs: dict[str, Any]) -> None:

@@ -76,7 +76,7 @@ async def test_a_request_body(serve, http, path):
 
     reply = await http.post(
         f"{client.url}/{path}",
-        data=f'{{"a": {brackets(100_000)}}}',
+        data=f'{{"a": {brackets(500_000)}}}',  # Python 3.14 can skip over 100,000 levels
         headers={"Content-Type": "application/json"},
     )
 
