@@ -85,6 +85,7 @@ def _bystander(url: str, agent: str = "") -> Iterator[list[float]]:
 
     They are timed in a process of their own, which the heavy user's client cannot hold up.
     """
+    os.sync()  # or the disk may still be busy with the files of the case before
     ours, theirs = multiprocessing.Pipe()
     process = multiprocessing.Process(target=_watch, args=(url, agent, theirs))
     process.start()

@@ -28,7 +28,7 @@ from appkit.stores.sql import SqlThreadStore
 MAX_QUEUED = 50_000
 MAX_BATCH = 256
 CROWD, CROWDED_SECONDS = 3, 0.1  # jobs in a batch, and how long the next crowd is expected
-GATHER_SECONDS = 0.005
+GATHER_SECONDS = 0.002
 EMPTY_ROUND_SECONDS = 0.00005  # a round of the event loop that is quicker has done nothing else
 LOCK_SECONDS = 5.0  # for which another process may keep one try waiting
 CHECKPOINT_BYTES = 1 << 20
