@@ -28,10 +28,10 @@ _list = msgspec.json.Decoder(list[Raw])
 _object = msgspec.json.Decoder(dict[str, Raw])
 
 
-def lightened(message: bytes, schemas: list[Raw]) -> bytes:
+def lightened(message: bytes | memoryview, schemas: list[Raw]) -> bytes:
     """Shrink a large message. Tools' schemas are moved to `schemas`, and the rest is cut."""
     if len(message) <= BULKY_BYTES:
-        return message
+        return bytes(message)
     try:
         reply: dict[str, Any] = _reply.decode(message)
         parts = ("result", partial(_result, schemas=schemas)), ("error", _error), ("params", _small)
@@ -42,8 +42,8 @@ def lightened(message: bytes, schemas: list[Raw]) -> bytes:
             and (lighter := lighten(fields)) != fields
         }
     except (ValueError, RecursionError):  # `mcp` says what is wrong with it
-        return message
-    return msgspec.json.encode(reply | changes) if changes else message
+        return bytes(message)
+    return msgspec.json.encode(reply | changes) if changes else bytes(message)
 
 
 def restored(schema: Any, schemas: list[Raw]) -> Any:
@@ -105,26 +105,28 @@ class EventLines:
     """Applies `lightened` to each `data:` line of a stream of events."""
 
     def __init__(self) -> None:
-        self._partial = bytearray()
+        self.partial = bytearray()  # the line that is still arriving
 
     def feed(self, chunk: bytes, schemas: list[Raw]) -> bytes:
         """The lines that `chunk` completes."""
         end = max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1
         if not end:
-            self._partial += chunk
-            if len(self._partial) > MAX_REPLY_BYTES:
+            self.partial += chunk
+            if len(self.partial) > MAX_REPLY_BYTES:
                 raise httpx2.SSEError(TOO_LARGE)
             return b""
-        lines = b"".join([self._partial, chunk[:end]]).splitlines(keepends=True)
-        self._partial = bytearray(chunk[end:])
+        rest_of_first, *others = chunk[:end].splitlines(keepends=True)
+        first, self.partial = self.partial, bytearray(chunk[end:])
+        first += rest_of_first  # in place, since copying a large line would stall the loop
+        lines: list[bytes | bytearray] = [first, *others]
         return b"".join(_lightened_line(line, schemas) for line in lines)
 
 
-def _lightened_line(line: bytes, schemas: list[Raw]) -> bytes:
+def _lightened_line(line: bytes | bytearray, schemas: list[Raw]) -> bytes | bytearray:
     if len(line) <= BULKY_BYTES or not line.startswith(b"data:"):
         return line
-    data = line.rstrip(b"\r\n")
-    return b"data:%b%b" % (lightened(data.removeprefix(b"data:"), schemas), line[len(data) :])
+    end = -2 if line.endswith(b"\r\n") else -1
+    return b"data:" + lightened(memoryview(line)[len(b"data:") : end], schemas) + line[end:]
 
 
 def _block(text: str) -> Raw:

@@ -84,14 +84,19 @@ class Exchange:
             finally:
                 self._waits.remove(wait)
 
-    def take(self, chunk: bytes, response: object) -> bool:
-        """Count and keep a chunk. Returns False if the exchange is now over its limit."""
+    def has_room_for(self, chunk: bytes) -> bool:
+        """Count a chunk of a response. Returns False if the exchange is now over its limit."""
+        if not self._endless:
+            self._bytes_left -= len(chunk)
+        return self._bytes_left >= 0
+
+    def keep(self, chunk: bytes, response: object) -> bytes:
+        """Add a chunk to `body` on its way to `mcp`, and return it."""
         if chunk and not self._endless:
             if response is not self._response:
                 self._response, self.body = response, bytearray()
-            self._bytes_left -= len(chunk)
             self.body += chunk
-        return self._bytes_left >= 0
+        return chunk
 
     def _end(self) -> None:
         """Drop the user's token and data, because copies of the context live on in `mcp`."""
@@ -193,9 +198,10 @@ class Transport(httpx2.AsyncBaseTransport):
             return self._refused(response, body)
         if len(body) > LARGE_BYTES:
             await give_way()
-        if len(body) > MAX_REPLY_BYTES or not exchange.take(body, response):
+        if len(body) > MAX_REPLY_BYTES or not exchange.has_room_for(body):
             return _error(status, -32603, TOO_LARGE)
-        return httpx2.Response(status, headers=headers, content=lightened(body, exchange.schemas))
+        content = exchange.keep(lightened(body, exchange.schemas), response)
+        return httpx2.Response(status, headers=headers, content=content)
 
     def _refused(self, response: aiohttp.ClientResponse, body: bytes) -> httpx2.Response:
         status, sent = response.status, response.request_info.headers
@@ -241,11 +247,13 @@ class _Events(httpx2.AsyncByteStream):
         self._on_break = on_break
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        lines = EventLines()
+        lines, exchange = EventLines(), self._exchange
         while chunk := await self._read():
-            if not self._exchange.take(chunk, self._response):
+            if not exchange.has_room_for(chunk):
                 raise httpx2.SSEError(TOO_LARGE)
-            yield lines.feed(chunk, self._exchange.schemas)
+            if len(lines.partial) > LARGE_BYTES:  # this chunk may complete it
+                await give_way()
+            yield exchange.keep(lines.feed(chunk, exchange.schemas), self._response)
 
     async def _read(self) -> bytes:
         try:

@@ -367,6 +367,16 @@ def test_small_events_pass_unchanged_however_they_are_split(newline):
     assert b"".join(lines.feed(bytes([byte]), []) for byte in stream) == stream
 
 
+@pytest.mark.parametrize("newline", [b"\n", b"\r\n", b"\r"])
+def test_a_large_event_is_lightened_and_keeps_its_line_ending(newline):
+    notice = json.dumps({"params": {"data": [0] * 200_000}}).encode()
+    stream, lines = b"data: " + notice + newline * 2, large_replies.EventLines()
+
+    fed = [lines.feed(stream[at : at + 4096], []) for at in range(0, len(stream), 4096)]
+
+    assert b"".join(fed) == b'data:{"params":{"data":null}}' + newline * 2
+
+
 async def test_a_reply_of_endless_small_events_is_cut_off(legacy, serve):
     legacy.offer("t").faults["tools/call"].append(
         as_events(*[NOTICE.replace("Hi", "x" * 100_000)] * 90)

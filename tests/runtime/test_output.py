@@ -354,6 +354,15 @@ async def test_a_schema_that_references_blow_up_is_refused(serve, field):
         await client.request("POST", "responses", json={"input": "Go", field: brought[field]})
 
 
+async def test_a_requests_pattern_that_would_take_megabytes_is_refused(serve):
+    schema = {"type": "string", "pattern": r"^(\p{L}-?){1,200}$"}
+    text = {"format": {"type": "json_schema", "name": "f", "schema": schema}}
+    client = await serve(create_agent(instructions="", model=ScriptedModel()))
+
+    with pytest.raises(ApiError, match=r"HTTP 400.*repeats too much"):
+        await client.request("POST", "responses", json={"input": "Go", "text": text})
+
+
 def test_an_answers_shape_is_worked_out_once(monkeypatch):
     output = output_of(list[int])
     output.read("[1]")
