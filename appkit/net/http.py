@@ -1,6 +1,7 @@
 """Outbound HTTP: one session for each event loop, and what every caller needs to retry well."""
 
 import asyncio
+import io
 import random
 import re
 from collections.abc import AsyncGenerator
@@ -20,6 +21,7 @@ MAX_ATTEMPTS = 4
 MAX_WAIT_SECONDS = 60
 MAX_ERROR_BYTES = 64 << 10
 MAX_ERROR_CHARS = 2000
+READ_BYTES = 256 << 10
 MAX_BODY_SECONDS = 600  # for a body that is read whole, however steadily it trickles
 # No total timeout: a stream may last as long as it keeps talking.
 TIMEOUT = aiohttp.ClientTimeout(total=None, connect=30, sock_read=120)
@@ -80,12 +82,12 @@ async def send(method: str, url: URL, **options: Any) -> aiohttp.ClientResponse:
 
 
 async def read_up_to(response: aiohttp.ClientResponse, limit: int) -> bytes:
-    """The body's first `limit` bytes."""
-    try:
-        async with asyncio.timeout(MAX_BODY_SECONDS):
-            return await response.content.readexactly(limit)
-    except asyncio.IncompleteReadError as shorter:
-        return shorter.partial
+    """The body's first `limit` bytes. They are copied as they come, so no one copy is large."""
+    body = io.BytesIO()
+    async with asyncio.timeout(MAX_BODY_SECONDS):
+        while chunk := await response.content.read(min(limit - body.tell(), READ_BYTES)):
+            body.write(chunk)
+    return body.getvalue()
 
 
 class Refusal(msgspec.Struct):
