@@ -15,6 +15,7 @@ from typing import NamedTuple, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
+from appkit.concurrency.pacing import LARGE_BYTES, give_way
 from appkit.core.events import Notice
 from appkit.core.model import ModelRequest
 from appkit.logs import log
@@ -117,11 +118,13 @@ class Negotiation:
     def reply(self) -> Reply:
         return self.route.dialect.reply(self._request, self._form.quirks)
 
-    def concede(self, refusal: Refusal) -> bool:
+    async def concede(self, refusal: Refusal) -> bool:
         """Change the request in a way that may answer `refusal`. False if none is left."""
         self._crashes += refusal.status == 500
         if self._concessions < MAX_CONCESSIONS:
             for form in self._alternatives(refusal):
+                if len(self.body) > LARGE_BYTES:
+                    await give_way()
                 route, body, notices = self._encoded(form)
                 if body != self.body:
                     self._form, self.route, self.body, self.notices = form, route, body, notices

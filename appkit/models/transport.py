@@ -10,7 +10,6 @@ from typing import Any, Self
 
 import aiohttp
 
-from appkit.concurrency.pacing import LARGE_BYTES, give_way
 from appkit.core.definition import Positive, check_type
 from appkit.core.events import Retrying, Text
 from appkit.core.model import ModelEvent, ModelRequest, ServiceError
@@ -118,9 +117,7 @@ class HttpAdapter:
                 error = self.failure(refusal, route, begun=spoke or refusal.status == 200)
                 error.is_outage, error.status = False, 0
                 raise error
-            if len(negotiation.body) > LARGE_BYTES:  # it is encoded again
-                await give_way()
-            if negotiation.concede(refusal):
+            if await negotiation.concede(refusal):
                 continue
             attempt += 1
             wait = http.backoff(attempt, refusal.retry_after)
