@@ -101,6 +101,12 @@ def sql(text: str) -> str:
     return json.dumps({"text": text}, ensure_ascii=False)
 
 
+@case()
+async def nobody(heavy: Heavy, scale: int) -> None:
+    """No heavy user at all. A long wait here is the machine's, most likely its disk's."""
+    await asyncio.sleep(3 * scale)
+
+
 # Requests
 
 
