@@ -196,11 +196,13 @@ class Transport(httpx2.AsyncBaseTransport):
             body = await http.read_up_to(response, limit)
         if status >= 300:
             return self._refused(response, body)
-        if len(body) > LARGE_BYTES:
+        if is_large := len(body) > LARGE_BYTES:
             await give_way()
         if len(body) > MAX_REPLY_BYTES or not exchange.has_room_for(body):
             return _error(status, -32603, TOO_LARGE)
         content = exchange.keep(lightened(body, exchange.schemas), response)
+        if is_large:  # what is left of it is parsed next
+            await give_way()
         return httpx2.Response(status, headers=headers, content=content)
 
     def _refused(self, response: aiohttp.ClientResponse, body: bytes) -> httpx2.Response:

@@ -142,11 +142,12 @@ class SqlThreadStore:
 
     async def _remove(self, thread_id: str) -> None:
         page = [may(sql, thread_id) for sql in _DELETE_LAST_PAGE]
+        page_chars = POSITION_CHARS * PAGE_POSITIONS
         self._removing.add(thread_id)
         try:
             while await self._database.read(f"SELECT 1 FROM threads WHERE {_DISOWNED}", thread_id):
                 async with self._large_write:
-                    await self._database.write_large(POSITION_CHARS * PAGE_POSITIONS, *page)
+                    await rest_after(self._database.write_large(page_chars, *page))
         finally:
             self._removing.remove(thread_id)
 
