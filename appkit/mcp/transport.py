@@ -84,7 +84,7 @@ class Exchange:
             finally:
                 self._waits.remove(wait)
 
-    def has_room_for(self, chunk: bytes) -> bool:
+    def count(self, chunk: bytes) -> bool:
         """Count a chunk of a response. Returns False if the exchange is now over its limit."""
         if not self._endless:
             self._bytes_left -= len(chunk)
@@ -198,7 +198,7 @@ class Transport(httpx2.AsyncBaseTransport):
             return self._refused(response, body)
         if is_large := len(body) > LARGE_BYTES:
             await give_way()
-        if len(body) > MAX_REPLY_BYTES or not exchange.has_room_for(body):
+        if len(body) > MAX_REPLY_BYTES or not exchange.count(body):
             return _error(status, -32603, TOO_LARGE)
         content = exchange.keep(lightened(body, exchange.schemas), response)
         if is_large:  # what is left of it is parsed next
@@ -251,7 +251,7 @@ class _Events(httpx2.AsyncByteStream):
     async def __aiter__(self) -> AsyncIterator[bytes]:
         lines, exchange = EventLines(), self._exchange
         while chunk := await self._read():
-            if not exchange.has_room_for(chunk):
+            if not exchange.count(chunk):
                 raise httpx2.SSEError(TOO_LARGE)
             if len(lines.partial) > LARGE_BYTES:  # this chunk may complete it
                 await give_way()

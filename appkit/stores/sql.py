@@ -142,12 +142,10 @@ class SqlThreadStore:
 
     async def _remove(self, thread_id: str) -> None:
         page = [may(sql, thread_id) for sql in _DELETE_LAST_PAGE]
-        page_chars = POSITION_CHARS * PAGE_POSITIONS
         self._removing.add(thread_id)
         try:
             while await self._database.read(f"SELECT 1 FROM threads WHERE {_DISOWNED}", thread_id):
-                async with self._large_write:
-                    await rest_after(self._database.write_large(page_chars, *page))
+                await self._write_large(POSITION_CHARS * PAGE_POSITIONS, page)
         finally:
             self._removing.remove(thread_id)
 
@@ -169,9 +167,7 @@ class SqlThreadStore:
             joined, statements = None, (change, *rows)
         try:
             if chars > LARGE_BYTES:
-                async with self._large_write:  # one at a time, so other commits fit in between
-                    await give_way()
-                    await rest_after(self._database.write_large(chars, *statements))
+                await self._write_large(chars, statements)
             else:
                 await self._database.write(*statements)
         except Unmet as unmet:
@@ -181,6 +177,11 @@ class SqlThreadStore:
         if joined:
             joined.landed = True
         return True
+
+    async def _write_large(self, chars: int, statements: Sequence[Statement]) -> None:
+        async with self._large_write:  # one at a time, so other commits fit in between
+            await give_way()
+            await rest_after(self._database.write_large(chars, *statements))
 
 
 def database_of(store: object) -> Database | None:
