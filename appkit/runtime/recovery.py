@@ -1,7 +1,12 @@
-"""How a stored run is taken up: after a wait, a hand-over or the death of its process."""
+"""How a stored run is taken up: after a wait, a hand-over or the death of its process.
+
+`recover` takes the lease and reads the run back: its log from the thread, and its events from the
+ledger. Either may be ahead of the other, so it works out what each lacks. `catch_up` adds that.
+"""
 
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import takewhile
 from typing import NamedTuple
 
 from appkit.core import notes
@@ -16,12 +21,13 @@ from appkit.core.events import (
     ToolCalled,
     ToolReturned,
 )
+from appkit.core.history import OUTCOME_UNKNOWN
 from appkit.core.messages import Message, Thread
 from appkit.registry.registry import RegisteredAgent, Registry
 from appkit.runtime.journal import Journal
 from appkit.runtime.log import Log, Told
 from appkit.runtime.recorder import message_in
-from appkit.runtime.salvage import last_words, salvage
+from appkit.runtime.steps import NOT_RUN
 from appkit.runtime.work import Work
 from appkit.stores.lease import Lease, LedgerEntry
 from appkit.stores.ledger import Ledger
@@ -75,11 +81,11 @@ async def recover(ledger: Ledger, lease: Lease, journal: Journal) -> Recovered |
         await lease.withdraw()
         stop = notes.Stopped(error=NOT_STORED)
     elif not log.opened.stream_id:  # it was stored without notes, so only its events say more
-        unsaved, closing = salvage(log, [*events, *missed])
+        unsaved, closing = _salvage(log, [*events, *missed])
         missed += closing
     elif _may_go_on(entry, log, log.idle_ms if was_cut else 0):
         stop = None
-    words = last_words(events) if stop and not (log.top.open or log.top.has_answered) else ""
+    words = _last_words(events) if stop and not (log.top.open or log.top.has_answered) else ""
     return Recovered(log, found is not None, newer, missed, unsaved, stop, words)
 
 
@@ -110,13 +116,6 @@ async def catch_up(run: Recovered, work: Work) -> None:
         work.stop(notes.Stopped(error=f"The agent '{agent.id}' no longer allows you."))
 
 
-def _may_go_on(entry: LedgerEntry, log: Log, cut_ms: int) -> bool:
-    """A durable run goes on, unless it is overtaken, stale, or keeps killing its process."""
-    is_stale = cut_ms > MAX_QUEUED_MS and not any(call.undecided for call in log.calls.values())
-    is_hopeless = (is_stale or entry.deaths >= MAX_DEATHS) and not log.outcome
-    return entry.durable and not (log.overtaken or is_hopeless)
-
-
 async def is_kept_whole(ledger: Ledger, entry: LedgerEntry, log: Log) -> bool:
     """Whether a user's own store gives the run back unchanged, with all its notes."""
 
@@ -137,6 +136,16 @@ def replay(entry: LedgerEntry, thread: Thread) -> list[Event] | None:
     if log and log.outcome:
         return [_started(entry), *_untold(log, told, ()), Ended(log.outcome)]
     return None
+
+
+def _may_go_on(entry: LedgerEntry, log: Log, cut_ms: int) -> bool:
+    """A durable run goes on, unless it is overtaken, stale, or keeps killing its process."""
+    is_stale = cut_ms > MAX_QUEUED_MS and not any(call.undecided for call in log.calls.values())
+    is_hopeless = (is_stale or entry.deaths >= MAX_DEATHS) and not log.outcome
+    return entry.durable and not (log.overtaken or is_hopeless)
+
+
+# Finding the run in its thread.
 
 
 def _find(entry: LedgerEntry, thread: Sequence[Message], is_first: bool) -> tuple[Log, Told] | None:
@@ -161,6 +170,9 @@ def _ended(entry: LedgerEntry, thread: Sequence[Message]) -> tuple[Log, Told] | 
             log.outcome = message.outcome
             return log, []
     return None
+
+
+# From messages to events, where the thread is ahead.
 
 
 def _started(entry: LedgerEntry) -> Started:
@@ -189,3 +201,49 @@ def _identity(event: Event) -> tuple[type, str] | None:
         case ToolReturned(name) | ApprovalPending(name) | ApprovalResolved(name):
             return type(event), name
     return None
+
+
+# From events to messages, where the events are ahead.
+
+
+def _salvage(log: Log, events: Sequence[Event]) -> tuple[list[Message], list[Event]]:
+    """Bring `log` up to date with `events`, for a run whose thread has no notes.
+
+    Returns the messages that the thread lacks, and the events that close any open approvals and
+    calls of sub-agents, which the log does not know of.
+    """
+    called = [event for event in events if isinstance(event, ToolCalled)]
+    returned = {event.call_id: event for event in events if isinstance(event, ToolReturned)}
+    asked = {e.approval_id: e.call.id for e in events if isinstance(e, ApprovalPending)}
+    verdicts = {e.approval_id: e.decision for e in events if isinstance(e, ApprovalResolved)}
+    never_ran = {call for approval, call in asked.items() if verdicts.get(approval) != "approve"}
+
+    messages = []
+    if unstored := [e for e in called if not e.origin and e.call.id not in log.calls]:
+        said = _last_words(events[: events.index(unstored[0])])
+        messages.append(Message("assistant", said, tool_calls=tuple(e.call for e in unstored)))
+        log.apply(messages[0])
+    for call in [*log.top.open.values()]:
+        call.began = None if call.id in never_ran else notes.Began((call.id,))
+        if end := returned.get(call.id):
+            messages.append(
+                Message("tool", end.output, tool_call_id=call.id, is_error=end.is_error)
+            )
+            log.apply(messages[-1])
+
+    closing: list[Event] = [ApprovalResolved(a, "cancelled") for a in asked if a not in verdicts]
+    for event in reversed(called):
+        if event.origin and (call_id := event.call.id) not in returned:
+            if call_id in never_ran:
+                closing.append(ToolReturned(call_id, NOT_RUN, True, event.origin, "not_run"))
+            else:
+                closing.append(
+                    ToolReturned(call_id, OUTCOME_UNKNOWN, True, event.origin, "unknown")
+                )
+    return messages, closing
+
+
+def _last_words(events: Sequence[Event]) -> str:
+    """Return the text of the reply that was being streamed."""
+    latest = takewhile(lambda e: not isinstance(e, Resumed | ToolReturned), reversed(events))
+    return "".join(reversed([e.text for e in latest if isinstance(e, Text) and not e.origin]))

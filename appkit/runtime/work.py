@@ -1,4 +1,4 @@
-"""Carries out a run's steps: it starts the jobs and writes the notes."""
+"""Carries out a run's steps: it starts jobs, writes notes, and hands sub-agents their tasks."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -9,17 +9,22 @@ from appkit.core.hooks import Hooks
 from appkit.core.messages import Message, now, now_ms
 from appkit.core.spans import UNTRACED, Span
 from appkit.core.tools import Tool
+from appkit.errors import AppKitError
 from appkit.registry.registry import RegisteredAgent
 from appkit.runtime import approvals, steps
 from appkit.runtime.calls import ToolJob, checked_arguments
-from appkit.runtime.delegating import ScreeningJob, delegate
+from appkit.runtime.failures import text_of
+from appkit.runtime.hooking import screened
 from appkit.runtime.jobs import Context, Job, Why
 from appkit.runtime.log import Call
+from appkit.runtime.recorder import message_in
 from appkit.runtime.replying.job import ModelJob
-from appkit.runtime.steps import Ask, CallModel, RunCalls, Settle, Write
+from appkit.runtime.steps import NOT_RUN, Ask, CallModel, RunCalls, Settle, Write
 
 
 class Work:
+    """The jobs and spans of one open run. Its stream calls `next_step`, and then `do`."""
+
     def __init__(
         self,
         context: Context,
@@ -121,9 +126,9 @@ class Work:
         self, call: Call, child: RegisteredAgent, task: str, above: Sequence[Hooks]
     ) -> None:
         if own := [hooks for hooks in child.definition.hooks if hooks not in above]:
-            self._start(call.id, ScreeningJob(self.context, call, child.id, task, own))
+            self._start(call.id, _ScreeningJob(self.context, call, child.id, task, own))
         else:
-            delegate(self.context, call, child.id, task)
+            _open_conversation(self.context, call, child.id, task)
 
     def _start(self, key: str, job: Job) -> None:
         self.jobs[key] = job
@@ -146,3 +151,32 @@ class Work:
             inner = outer.child("AGENT", child.origin.agent, {"input": child.messages[0].content})
             self._spans[conversation_id] = [outer, inner]
         return self._spans[conversation_id][-1]
+
+
+def _open_conversation(context: Context, call: Call, agent_id: str, task: str) -> None:
+    """Give a sub-agent its task. The `Delegated` note starts its conversation in the log."""
+    note, task = notes.Delegated(call.id, agent_id), task if task.strip() else "(no input)"
+    context.recorder.add(message_in(call.id, "user", task, note=note))
+
+
+class _ScreeningJob(Job):
+    """Passes a task through the sub-agent's own `on_message` hooks, then delegates it."""
+
+    def __init__(
+        self, context: Context, call: Call, agent_id: str, task: str, hooks: Sequence[Hooks]
+    ) -> None:
+        super().__init__(context)
+        self.conversation_id = call.conversation_id
+        self._call, self._agent_id, self._task_text, self._hooks = call, agent_id, task, hooks
+
+    async def perform(self) -> None:
+        ctx = self.context.for_hooks(self._agent_id)
+        seconds = self.context.services.limits.tool_call_timeout_ms / 1000
+        self._task_text = await screened(self._hooks, ctx, self._task_text, seconds)
+
+    def record(self, error: BaseException | None) -> None:
+        if error is None:
+            _open_conversation(self.context, self._call, self._agent_id, self._task_text)
+        elif self.given_up != "handed_over":
+            why = text_of(error) if isinstance(error, AppKitError) else NOT_RUN
+            self.context.recorder.settle(self._call, why, "not_run")
