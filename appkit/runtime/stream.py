@@ -37,12 +37,10 @@ from appkit.runtime.failures import report, store_call, text_of
 from appkit.runtime.hooking import tell_of_ending
 from appkit.runtime.jobs import Context
 from appkit.runtime.log import Log
-from appkit.runtime.mailbox import Mail, Mailbox, Reply
 from appkit.runtime.opening import open_log
 from appkit.runtime.recorder import Recorder
-from appkit.runtime.slots import Slot
 from appkit.runtime.turn import Services, Turn
-from appkit.runtime.waiting import Leave, Lingering
+from appkit.runtime.waiting import Handled, Leave, Lingering, Mail, Mailbox, Slot
 from appkit.runtime.work import Work
 from appkit.stores.lease import Lease, LeaseLost, LedgerEntry
 from appkit.stores.ledger import Ledger
@@ -120,15 +118,15 @@ class Stream:
 
         It is undelivered if the run has left this stream. The caller must then find the run again.
         """
-        reply = self.mailbox.post(order)
+        handled = self.mailbox.post(order)
         if order.approval_id is not None:
-            return await self._await_reply(reply)
+            return await self._receipt(handled)
         await asyncio.wait([self.done], timeout=STOP_WAIT_SECONDS)
         # A run that is still opening will find the stop in its mailbox before its first step.
         has_yet_to_start = not (self._work or self.is_resumed or self.done.done())
         if self.journal.ending or has_yet_to_start:
             return "carried_out"
-        return await self._await_reply(reply)
+        return await self._receipt(handled)
 
     def lend(self, caller: Caller, brought_at: float) -> None:
         """Let the run use the token of a request from its user. The latest request wins.
@@ -155,13 +153,13 @@ class Stream:
         if self._work:
             self._work.context.recorder.check_lease()
 
-    async def _await_reply(self, reply: Reply) -> Receipt:
-        await asyncio.wait([reply, self.done], return_when=asyncio.FIRST_COMPLETED)
-        if not reply.done():
+    async def _receipt(self, handled: Handled) -> Receipt:
+        await asyncio.wait([handled, self.done], return_when=asyncio.FIRST_COMPLETED)
+        if not handled.done():
             if self.refusal and self.is_resumed:  # the run's thread could not be read
                 raise self.refusal
             return "undelivered"
-        if (recorder := reply.result()) is None:
+        if (recorder := handled.result()) is None:
             return "too_late"
         with suppress(LeaseLost, ThreadNotFound):
             await recorder.saved()
@@ -240,15 +238,15 @@ class Stream:
             return
         if self._gave_up_lease(work):
             await self._take_up()
-        (order, reply), context = mail, work.context
+        (order, handled), context = mail, work.context
         try:
             if order.action in ("cancelled", "interrupted"):
                 work.stop(notes.Stopped(order.action))
-                reply.set_result(context.recorder)
+                handled.set_result(context.recorder)
             else:
-                reply.set_result(context.recorder if decide(context, order) else None)
+                handled.set_result(context.recorder if decide(context, order) else None)
         except AppKitError as refusal:
-            reply.set_exception(refusal)
+            handled.set_exception(refusal)
 
     # Starting.
 

@@ -33,10 +33,9 @@ from appkit.registry.registry import Registry
 from appkit.runtime.failures import store_call
 from appkit.runtime.journal import Archive
 from appkit.runtime.opening import STARTED_MEANWHILE
-from appkit.runtime.slots import Slot
 from appkit.runtime.stream import STOP_WAIT_SECONDS, Life, Owner, Stream
 from appkit.runtime.turn import Services, Turn, new_entry
-from appkit.runtime.waiting import Lingering
+from appkit.runtime.waiting import Lingering, Slot
 from appkit.stores import orders, timing
 from appkit.stores.lease import MAX_WAITING_PER_USER, LedgerEntry
 from appkit.stores.ledger import Ledger

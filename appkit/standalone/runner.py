@@ -34,10 +34,10 @@ from appkit.registry.options import AgentOptions
 from appkit.registry.registry import RegisteredAgent
 from appkit.runtime.answer import Answer, MadeCall
 from appkit.runtime.calls import calling
-from appkit.runtime.slots import Slot
 from appkit.runtime.stream import Owner, Stream
 from appkit.runtime.turn import Services, Turn, new_entry
 from appkit.runtime.uploads import received
+from appkit.runtime.waiting import Slot
 from appkit.stores.orders import Order
 from appkit.tracing.logs import configure_logs
 from appkit.tracing.standalone import traced_run
