@@ -30,9 +30,9 @@ from appkit.logs import log
 from appkit.registry.discovery import Project
 from appkit.registry.loader import Loader
 from appkit.registry.registry import Registry
+from appkit.runtime.admission import STARTED_MEANWHILE
 from appkit.runtime.failures import store_call
 from appkit.runtime.journal import Archive
-from appkit.runtime.opening import STARTED_MEANWHILE
 from appkit.runtime.stream import STOP_WAIT_SECONDS, Life, Owner, Stream
 from appkit.runtime.turn import Services, Turn, new_entry
 from appkit.runtime.waiting import Lingering, Slot

@@ -12,7 +12,7 @@ import pytest
 from appkit import Limits, MemoryThreadStore, tool
 from appkit.client import ApiError
 from appkit.concurrency import shares
-from appkit.runtime import opening
+from appkit.runtime import admission
 from appkit.testing import call
 from appkit.web import connections, threads
 from tests.support.agents import agent
@@ -62,7 +62,7 @@ async def test_the_count_outlives_the_app_and_a_wrong_one_locks_nobody_out(serve
 
 
 async def test_a_threads_limit_counts_arguments_and_sub_agents(serve, monkeypatch):
-    monkeypatch.setattr(opening, "MAX_THREAD_CHARS", 10_000)
+    monkeypatch.setattr(admission, "MAX_THREAD_CHARS", 10_000)
     child = agent(
         call("note", text="x" * 10_000), "Ok", tools=[tool(lambda text: None, name="note")]
     )

@@ -19,7 +19,7 @@ from appkit.core.files import MAX_FILES, File
 from appkit.core.messages import Message, Role, ToolCall
 from appkit.core.text import result_text
 from appkit.errors import InvalidField
-from appkit.runtime.opening import MAX_THREAD_MESSAGES
+from appkit.runtime.admission import MAX_THREAD_MESSAGES
 from appkit.runtime.uploads import received
 from appkit.web.bodies import MAX_MESSAGE_CHARS
 from appkit.web.files import attachment

@@ -9,8 +9,8 @@ from appkit.core.messages import Message, Thread, ToolCall, thread_of, to_ms
 from appkit.core.notes import Opened
 from appkit.core.text import to_json
 from appkit.errors import InvalidField, NotFound, TooLarge
+from appkit.runtime.admission import MAX_THREAD_CHARS
 from appkit.runtime.answer import MadeCall
-from appkit.runtime.opening import MAX_THREAD_CHARS
 from appkit.web.protocols import ids
 from appkit.web.protocols.client_messages import ClientCall, ClientMessage
 from appkit.web.protocols.openai_common import tool_errors
