@@ -48,7 +48,7 @@ from appkit.runtime.failures import store_call, text_of
 from appkit.runtime.hooking import screened
 from appkit.runtime.jobs import run_context
 from appkit.runtime.log import Log
-from appkit.runtime.recorder import result
+from appkit.runtime.recorder import result_message
 from appkit.runtime.steps import closing_results
 from appkit.runtime.turn import Services, Turn
 from appkit.stores.lease import Claim, Lease, LedgerEntry
@@ -314,5 +314,7 @@ def _closing(thread: Thread, agent: str) -> list[Message]:
     log = found[0]
     run = response_id(thread.id, log.opened.stream_id or new_id())
     outcome = Outcome(run, log.opened.agent, "incomplete", log.usage, "interrupted")
-    results = [result(step.call, step.output, step.disposition) for step in closing_results(log)]
+    results = [
+        result_message(step.call, step.output, step.disposition) for step in closing_results(log)
+    ]
     return [*results, Message("assistant", "", outcome=outcome)]

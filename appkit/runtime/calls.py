@@ -22,13 +22,12 @@ from appkit.core.spans import Span
 from appkit.core.text import result_text, to_json
 from appkit.core.tools import Tool, ToolContext
 from appkit.errors import HookFailed, InvalidArguments, Refused, ToolError
-from appkit.runtime.bookkeeper import Bookkeeper
 from appkit.runtime.delivery import Delivery, stem_of
 from appkit.runtime.failures import report, text_of
 from appkit.runtime.hooking import through_tool_hooks
 from appkit.runtime.jobs import Context, Job
 from appkit.runtime.log import Call, Log
-from appkit.runtime.recorder import result
+from appkit.runtime.recorder import Bookkeeper, result_message
 from appkit.runtime.steps import CANCELLED, NOT_RUN, TIMED_OUT
 from appkit.runtime.turn import Services
 
@@ -122,7 +121,7 @@ class ToolJob(Job):
             error = None
         output, disposition = self._fate(error)
         output = self._shown(output) if error else output
-        message = result(self._call, output, disposition, bool(error), self._outer.usage)
+        message = result_message(self._call, output, disposition, bool(error), self._outer.usage)
         if self._delivery and not error:
             message = self._delivery.completed(message, self.span)
         self.span.end(output, error=output if error else None)

@@ -1,7 +1,8 @@
-"""Puts what a run does into its log, its journal and its thread, in that order.
+"""Records what a run does: in its log, then in its journal, and then in its thread and the books.
 
 Messages are saved in batches: when something depends on their being stored, or else after
 `GATHER_SECONDS`. A quick turn therefore takes two commits, however many read-only tools it calls.
+The statements for the books go into the same commits.
 """
 
 import asyncio
@@ -10,22 +11,24 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from appkit.core import notes
 from appkit.core.events import Ended, Event
-from appkit.core.messages import Disposition, Message, Outcome, Role, Usage, aside_id
+from appkit.core.messages import Disposition, Message, Outcome, Role, Usage, aside_id, now
 from appkit.core.notes import Note
 from appkit.core.text import to_json
 from appkit.errors import AppKitError
-from appkit.runtime.bookkeeper import Bookkeeper
 from appkit.runtime.failures import from_store
 from appkit.runtime.journal import Journal
 from appkit.runtime.log import Call, Log
+from appkit.stores import books
 from appkit.stores.database import Database, Statement
-from appkit.stores.lease import END, Lease, Move
+from appkit.stores.lease import END, Lease, LedgerEntry, Move
 
 GATHER_SECONDS = 0.02
 PATIENCE_FOR_RESULTS = 20  # a multiple of RETRY_SECONDS
 EDITED = "[The approver changed the arguments to {}.]"
 MAX_EDITED_CHARS = 10_000
+MAX_AUDITED_CHARS = 10_000  # of a call's arguments, and of its result
 
 
 class Recorder:
@@ -35,7 +38,7 @@ class Recorder:
         journal: Journal,
         lease: Lease | None,
         keep: bool,
-        bookkeeper: Bookkeeper | None,
+        bookkeeper: "Bookkeeper | None",
         database: Database | None,
         on_event: Callable[[Event], None],
         on_failure: Callable[[], None],
@@ -49,9 +52,7 @@ class Recorder:
         self._move: Move | None = None
         self._failed_books: tuple[list[Statement], bool] = [], False
         self._saving = asyncio.Lock()
-        self._queued: asyncio.Task[None] | None = (
-            None  # a save that is scheduled, and has not begun
-        )
+        self._queued: asyncio.Task[None] | None = None  # a save that has yet to begin
         self._doubts_lease = False
         self._timer: asyncio.TimerHandle | None = None
 
@@ -84,7 +85,7 @@ class Recorder:
             self.bookkeeper.noted(note, self.log)
 
     def settle(self, call: Call, output: str, disposition: Disposition) -> None:
-        self.add(result(call, output, disposition))
+        self.add(result_message(call, output, disposition))
 
     def save_soon(self) -> None:
         unsaved = self._unsaved or self.journal.shown < len(self.journal.events)
@@ -121,18 +122,18 @@ class Recorder:
             self._doubts_lease = False
             if self.failure:
                 return
-            books = self._take_books(move is END)
+            statements = self._take_books(move is END)
             try:
-                has_rows = books or (messages and self.keeps)
+                has_rows = statements or (messages and self.keeps)
                 if self._lease and self._lease.held and (needed or has_rows):
                     events = self.journal.events[self._lease.copied : upto]
                     kept = messages if self.keeps else ()
                     patience = self._patience(messages) if self.log.calls else 1
-                    await self._lease.commit(kept, events, move, books, patience)
-                elif self._database and books:
-                    await self._database.write(*books)
+                    await self._lease.commit(kept, events, move, statements, patience)
+                elif self._database and statements:
+                    await self._database.write(*statements)
             except Exception as error:
-                self.failure, self._failed_books = from_store(error), (books, move is END)
+                self.failure, self._failed_books = from_store(error), (statements, move is END)
                 self._on_failure()
             else:
                 self.journal.show(upto)
@@ -182,7 +183,7 @@ def _is_answer(message: Message) -> bool:
     return message.role == "assistant" and not (message.tool_calls or message.is_aside)
 
 
-def result(
+def result_message(
     call: Call,
     output: str,
     disposition: Disposition,
@@ -214,3 +215,86 @@ def message_in(conversation_id: str, role: Role, content: str, **fields: Any) ->
     if conversation_id:
         return Message(role, content, aside_id(), parent_call_id=conversation_id, **fields)
     return Message(role, content, **fields)
+
+
+class Bookkeeper:
+    """Makes the SQL statements that update the approvals inbox, the audit and usage."""
+
+    def __init__(self, entry: LedgerEntry, log: Log, keep: bool) -> None:
+        """Without `keep`, no arguments, results or reasons are recorded."""
+        self.statements: list[Statement] = []  # for the run's next commit
+        self._run, self._email, self.keeps = entry, log.opened.email, keep
+        self._counted = log.usage
+        # A resumed run whose thread is gone may have left requests in the inbox.
+        self._may_have_asked = bool(entry.mark) and not keep
+
+    def noted(self, note: notes.Note, log: Log) -> None:
+        if isinstance(note, notes.Asked) and self.keeps:
+            run, pending = self._run, log.calls[note.call_id].pending
+            request = books.Request(pending, run.id, run.agent, run.user_id, self._email, now())
+            self.statements += books.opening(request)
+        elif isinstance(note, notes.Answered) and (
+            asked := (call := log.calls[note.call_id]).asked
+        ):
+            self.statements.append(books.closing(self._run.id, asked.approval_id))
+            self._audit(asked.approval_id, "decision", call, log, at=note.at)
+        elif isinstance(note, notes.Began) and note.alone:
+            for call_id in note.call_ids:  # "unknown" stands if the process dies before the result
+                self._audit(call_id, "call", log.calls[call_id], log, disposition="unknown")
+
+    def returned(self, result: Message, log: Log) -> None:
+        call = log.calls[result.tool_call_id or ""]
+        if call.began and call.began.alone:
+            output = result.content[:MAX_AUDITED_CHARS] if self._quotes(call) else None
+            self._audit(call.id, "call", call, log, disposition=result.disposition, output=output)
+
+    def take(self, log: Log, ended: bool) -> list[Statement]:
+        """Hand over the statements so far, and one for the tokens spent since the last call."""
+        statements, self.statements = self.statements, []
+        if ended and self._may_have_asked:
+            statements.append(books.closing_all(self._run.id))
+        usage, before = log.usage, self._counted
+        if ended or usage.total_tokens > before.total_tokens:
+            spent = (
+                usage.input_tokens - before.input_tokens,
+                usage.output_tokens - before.output_tokens,
+            )
+            statements.append(books.spending(self._run, Usage(*spent), runs=int(ended)))
+            self._counted = usage
+        return statements
+
+    def _quotes(self, call: Call) -> bool:
+        """Whether the audit has a call's arguments, its result and the reason for its decision."""
+        return self.keeps and not any(n and n.is_personal for n in (call.asked, call.began))
+
+    def _audit(self, entry_id: str, kind: str, call: Call, log: Log, **more: object) -> None:
+        run, origin, answer = (
+            self._run,
+            log.conversations[call.conversation_id].origin,
+            call.answered,
+        )
+        entry = {
+            "id": entry_id,
+            "kind": kind,
+            "at": call.began.at if kind == "call" and call.began else now(),
+            "userId": run.user_id,
+            "email": self._email,
+            "agent": origin.agent if origin else log.opened.agent,
+            "threadId": run.thread_id if self.keeps else None,
+            "streamId": run.id,
+            "callId": call.id,
+            "tool": call.record.name,
+            "decision": answer and answer.decision,
+            "decidedBy": answer and answer.by,
+            **more,
+        }
+        if self._quotes(call):
+            edited = call.args is not call.record.args
+            entry |= {"args": _bounded(call.args), "reason": answer and answer.reason}
+            entry |= {"requestedArgs": _bounded(call.record.args)} if edited else {}
+        self.statements.append(books.auditing({k: v for k, v in entry.items() if v is not None}))
+
+
+def _bounded(args: dict[str, Any]) -> object:
+    text = to_json(args)
+    return args if len(text) <= MAX_AUDITED_CHARS else f"{text[:MAX_AUDITED_CHARS]}…"

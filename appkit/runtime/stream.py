@@ -32,12 +32,11 @@ from appkit.registry.registry import RegisteredAgent, Registry
 from appkit.runtime import endings, journal, recovery, steps, waiting
 from appkit.runtime.admission import admit, open_log
 from appkit.runtime.approvals import decide
-from appkit.runtime.bookkeeper import Bookkeeper
 from appkit.runtime.failures import report, store_call, text_of
 from appkit.runtime.hooking import tell_of_ending
 from appkit.runtime.jobs import Context
 from appkit.runtime.log import Log
-from appkit.runtime.recorder import Recorder
+from appkit.runtime.recorder import Bookkeeper, Recorder
 from appkit.runtime.turn import Services, Turn
 from appkit.runtime.waiting import Handled, Leave, Lingering, Mail, Mailbox, Slot
 from appkit.runtime.work import Work
