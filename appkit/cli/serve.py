@@ -26,7 +26,7 @@ from appkit.plugins.project import load_app
 from appkit.plugins.server import Server
 from appkit.registry.prompt import todays_date
 from appkit.registry.registry import RegisteredAgent, Registry
-from appkit.runtime.replying.prompting import ANSWER_BY_CALL
+from appkit.runtime.replying import ANSWER_BY_CALL
 from appkit.runtime.supervisor import DRAIN_SECONDS
 from appkit.web.identity import ApiKey
 

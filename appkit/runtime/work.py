@@ -18,7 +18,7 @@ from appkit.runtime.hooking import screened
 from appkit.runtime.jobs import Context, Job, Why
 from appkit.runtime.log import Call
 from appkit.runtime.recorder import message_in
-from appkit.runtime.replying.job import ModelJob
+from appkit.runtime.replying import ModelJob
 from appkit.runtime.steps import NOT_RUN, Ask, CallModel, RunCalls, Settle, Write
 
 

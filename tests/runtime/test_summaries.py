@@ -5,7 +5,6 @@ import pytest
 from appkit import Approval, ContextTooLong, Finish, Hooks, ModelError, Usage, create_agent, tool
 from appkit.core.events import Text
 from appkit.runtime import window
-from appkit.runtime.replying import summaries
 from appkit.testing import ScriptedModel, call
 from tests.support.projects import write
 from tests.support.restarts import shut_down
@@ -167,7 +166,7 @@ async def test_of_a_thread_too_long_to_summarise_the_newest_part_is_summarised_o
 
 
 async def test_a_summary_gives_way_to_a_message_that_fills_the_window(serve, monkeypatch):
-    monkeypatch.setattr(summaries, "FRAME", "{}" + "s" * 1500)
+    monkeypatch.setattr(window, "SUMMARY_FRAME", "{}" + "s" * 1500)
 
     _, chat, _ = await after_wide_turns(serve, 8, Narrow(), "y" * 9000)
 

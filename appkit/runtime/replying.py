@@ -1,7 +1,13 @@
-"""The job that gets a model's next reply. It sends as much of the conversation as fits."""
+"""The job that gets an agent's next reply.
+
+It builds the system prompt and the tools, sends them with as much of the conversation as fits, and
+records the reply or the reason why there is none.
+"""
 
 import asyncio
+import inspect
 from collections.abc import Sequence
+from functools import partial
 
 import msgspec
 from msgspec.structs import replace
@@ -20,23 +26,34 @@ from appkit.core.model import (
     model_name,
     runs_tools,
 )
+from appkit.core.output import FINAL_ANSWER
 from appkit.core.results.ids import with_result_ids
 from appkit.core.spans import Span
-from appkit.core.text import result_text
+from appkit.core.text import result_text, to_json, well_formed
 from appkit.core.tools import Toolset
-from appkit.errors import AppKitError, ContextTooLong, DaySpent, Refused
+from appkit.errors import AppKitError, ConfigError, ContextTooLong, DaySpent, Refused
 from appkit.logs import log
+from appkit.registry.prompt import todays_date
 from appkit.registry.registry import RegisteredAgent
 from appkit.runtime import window
 from appkit.runtime.admission import refuse_if_day_is_spent
+from appkit.runtime.attachments import READ_TOOL
 from appkit.runtime.failures import report, text_of
 from appkit.runtime.jobs import Context, Job
 from appkit.runtime.log import Conversation
+from appkit.runtime.model_call import (
+    TEXT_AND_THINKING,
+    ModelCall,
+    ParsedReply,
+    Shown,
+    output_in,
+    read_reply,
+)
 from appkit.runtime.recorder import message_in
-from appkit.runtime.replying import summaries
-from appkit.runtime.replying.model_call import ALL, ModelCall, Shown
-from appkit.runtime.replying.prompting import base_request
-from appkit.runtime.replying.replies import Reply, output_in, read_reply
+
+MAX_INSTRUCTION_CHARS = 1_000_000
+ANSWER_BY_CALL = f"Give your answer by calling {FINAL_ANSWER}. Nothing else that you say is shown."
+ANSWER_AS_JSON = "Answer with nothing but JSON that fits this schema: {}"
 
 _CUT_SHORT: dict[FinishReason, notes.Reason] = {
     "length": "max_output_tokens",
@@ -59,7 +76,7 @@ class ModelJob(Job):
         if context.services.limits.max_daily_tokens_per_user and recorder.log.calls:
             await recorder.saved()  # so that today's usage includes this run's
             await refuse_if_day_is_spent(context.services, context.caller)
-        request = await base_request(context, self._conversation, self._agent)
+        request = await _base_request(context, self._conversation, self._agent)
         if runs_tools(self._agent.adapter):
             recorder.note(notes.Consulted(self.conversation_id))
             await recorder.saved()
@@ -101,7 +118,7 @@ class ModelJob(Job):
         while True:
             if len(messages) < len(whole):  # so what is left fills the window
                 await give_way()
-            self._call = call = self._new_call((Thinking,) if self._is_typed else ALL)
+            self._call = call = self._new_call((Thinking,) if self._is_typed else TEXT_AND_THINKING)
             try:
                 finish = await call.make(replace(request, messages=messages), trimmed)
                 break
@@ -142,7 +159,7 @@ class ModelJob(Job):
     ) -> Sequence[Message] | None:
         """Replace old turns with the thread's summary, and renew that until the rest fits."""
         while True:
-            shorter = summaries.applied(messages, self._conversation.summary)
+            shorter = window.with_summary(messages, self._conversation.summary)
             fitted = window.fit(shorter, budget, tools)
             if len(fitted) == len(shorter) < len(messages):
                 return fitted
@@ -171,7 +188,7 @@ class ModelJob(Job):
 
         await give_way()
         try:
-            made = await summaries.summarise(messages, self._conversation.summary, budget, ask)
+            made = await window.summarise(messages, self._conversation.summary, budget, ask)
         except AppKitError as error:
             made, context.may_summarise = None, False
             log.warning("a thread could not be summarised", why=for_log(error))
@@ -184,7 +201,7 @@ class ModelJob(Job):
     def _new_call(self, shown: Shown) -> ModelCall:
         return ModelCall(self, self._agent, self._conversation.origin, self._span, shown)
 
-    def _record_reply(self, call: ModelCall, reply: Reply, finish: Finish) -> None:
+    def _record_reply(self, call: ModelCall, reply: ParsedReply, finish: Finish) -> None:
         recorder, conversation = self.context.recorder, self._conversation
         if len(members_of(self._agent.adapter)) > 1:
             conversation.model = call.model
@@ -224,3 +241,81 @@ class ModelJob(Job):
         production, caller = self.context.services.production, self.context.caller
         text = report(error, "a model call crashed", production, caller)
         return notes.Stopped(error=caller.without_token(text), call_id=self.conversation_id)
+
+
+async def _base_request(
+    context: Context, conversation: Conversation, agent: RegisteredAgent
+) -> ModelRequest:
+    """Build the parts of a request that do not depend on how much history fits.
+
+    The prompt's sections are ordered from those that never change to those that change with each
+    run, so that providers can cache its start.
+    """
+    definition, opened = agent.definition, context.recorder.log.opened
+    prompt, tools = agent.prompt_and_tools(context.caller.user_id, context.principals)
+    tools = conversation.tools(tools, agent.output)
+    sections = [prompt]
+    # Such a service cannot call our tools.
+    if conversation.extra_tools and runs_tools(agent.adapter):
+        tools = Toolset(tool for tool in tools if tool is not READ_TOOL)
+    if output := output_in(tools):
+        as_json = runs_tools(agent.adapter)  # such a service takes no tools of ours
+        sections.append(
+            ANSWER_AS_JSON.format(to_json(output.schema)) if as_json else ANSWER_BY_CALL
+        )
+    if agent.tells_date:
+        sections.append(todays_date())
+    sections.append(await agent.catalog.private_prompt(context.caller))
+    if callable(definition.instructions):
+        sections.append(await _instructions(context, conversation, agent))
+    if agent.briefings:
+        sections += await _briefings(context, agent)
+    sections += conversation.past.instructions
+    max_tokens, params = definition.max_tokens, dict(definition.generation_params)
+    if not conversation.id:  # the caller's wishes are for the agent that it called
+        max_tokens, params = opened.max_tokens or max_tokens, params | opened.params
+        sections.append(opened.instructions)
+    system = "\n\n".join(filter(None, sections))
+    return ModelRequest(system, (), tools, max_tokens, params, agent.hosted_tools)
+
+
+async def _instructions(
+    context: Context, conversation: Conversation, agent: RegisteredAgent
+) -> str:
+    """Call the agent's `instructions` function, once a run.
+
+    The text is stored, so a recovered run goes on with the same instructions.
+    """
+    if conversation.instructions is not None:
+        return conversation.instructions
+    function, services = agent.definition.instructions, context.services
+    assert callable(function)
+    call = partial(function, context.for_hooks(agent.id))
+    try:
+        async with asyncio.timeout(services.limits.tool_call_timeout_ms / 1000):
+            is_async = inspect.iscoroutinefunction(function)
+            text = call() if is_async else await services.workers.run(context.caller.user_id, call)
+            text = await text if inspect.isawaitable(text) else text
+    except AppKitError:
+        raise
+    except Exception as error:
+        why = report(error, "instructions raised", services.production, context.caller)
+        failed = f"The instructions of '{agent.id}' failed: {why}"
+        raise ConfigError(context.caller.without_token(failed)) from None
+    if not isinstance(text, str) or len(text) > MAX_INSTRUCTION_CHARS:
+        wanted = f"text of at most {MAX_INSTRUCTION_CHARS:,} characters"
+        raise ConfigError(f"The instructions of '{agent.id}' must return {wanted}.")
+    text = well_formed(context.caller.without_token(text))
+    context.recorder.note(notes.Instructed(text, conversation.id))
+    return text
+
+
+async def _briefings(context: Context, agent: RegisteredAgent) -> list[str]:
+    """Fetch what plugins add to the prompt, such as memories, once a run.
+
+    The text is not stored, so a memory that the user deletes leaves no copy.
+    """
+    if agent not in context.briefings:
+        ctx = context.for_hooks(agent.id)
+        context.briefings[agent] = [await briefing(ctx) for briefing in agent.briefings]
+    return context.briefings[agent]
