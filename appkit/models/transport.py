@@ -1,11 +1,9 @@
-"""One model call over HTTP, whatever the protocol: retries, reading and size caps."""
+"""One model call over HTTP, whatever the protocol: sending, retrying and explaining a failure."""
 
 import asyncio
 import re
 from collections.abc import AsyncGenerator
-from contextlib import suppress
 from functools import partial
-from itertools import groupby
 from typing import Any, Self
 
 import aiohttp
@@ -14,22 +12,17 @@ from appkit.core.definition import Positive, check_type
 from appkit.core.events import Retrying, Text
 from appkit.core.model import ModelEvent, ModelRequest, ServiceError
 from appkit.errors import ConfigError, ContextTooLong, ModelError
-from appkit.models import intake
-from appkit.models.deadline import Deadline
 from appkit.models.decoding import Broken
-from appkit.models.dialect import Reply
 from appkit.models.families import Quirks
+from appkit.models.intake import Deadline, ReplyReader
 from appkit.models.negotiation import Lessons, Negotiation, Route, invalid, too_long
-from appkit.models.thoughts import Piece
 from appkit.net import http
 from appkit.net.http import Refusal
-from appkit.net.sse import MAX_EVENT_BYTES, EventTooLarge, SseParser
+from appkit.net.sse import MAX_EVENT_BYTES, EventTooLarge
 
 TIMEOUT_MS = 1_800_000
-EAGER_READS = 4  # the first reads are passed on at once; later tokens are batched
 # aiohttp's own idle timeout would set a timer for each token.
 _TIMEOUT = aiohttp.ClientTimeout(connect=30)
-_JSON = re.compile(r"application/json\s*(;|$)", re.IGNORECASE)
 
 
 class WindowFull(ServiceError, ContextTooLong): ...
@@ -83,7 +76,7 @@ class HttpAdapter:
                 if not isinstance(answer, Refusal):
                     reply = negotiation.reply()
                     try:
-                        reader = _Reader(answer, reply, deadline)
+                        reader = ReplyReader(answer, reply, deadline)
                         while not reader.done:
                             for event in await reader.read():
                                 if not spoke and isinstance(event, Text):
@@ -157,58 +150,3 @@ def _is_transient(refusal: Refusal) -> bool:
     """Whether the same request may succeed after a wait."""
     lasting = invalid(refusal) or too_long(refusal)
     return not lasting and (refusal.transient or refusal.status in (0, 200))
-
-
-class _Reader:
-    """Turns a response into events, a whole network read at a time."""
-
-    def __init__(self, response: aiohttp.ClientResponse, reply: Reply, deadline: Deadline) -> None:
-        self.done = False
-        self._body = response.content
-        self._intake = intake.BodyReader(response, deadline)
-        self._streamed = not _JSON.match(response.headers.get("Content-Type", ""))
-        self._reply = reply
-        self._parser = SseParser()
-        self._reads = 0  # how many reads have given events
-        self._in_text = False  # the last event was text, not thinking
-
-    async def read(self) -> list[Piece]:
-        if not self._streamed:
-            return await self._read_whole()
-        if self._reply.over:
-            self.done = True
-            await self._intake.linger()
-            return []
-        gathers = self._reads >= EAGER_READS
-        if gathers and self._in_text:
-            self._intake.gather()
-        events = self._parse(await self._intake.take())
-        if gathers and events and not self._in_text:
-            return await self._with_more_thinking(events)
-        return events
-
-    def _parse(self, chunk: bytes) -> list[Piece]:
-        events = self._reply.feed(self._parser.feed(chunk) if chunk else self._parser.close())
-        self.done = not chunk or (self._reply.over and self._body.is_eof())
-        if events:
-            self._reads += 1
-            self._in_text = isinstance(events[-1], Text)
-        return events
-
-    async def _with_more_thinking(self, events: list[Piece]) -> list[Piece]:
-        """Gather more thinking for a beat, but return as soon as text arrives."""
-        # These include the timeout. An error of the connection comes again with the next read.
-        with suppress(*http.NETWORK_ERRORS):
-            async with asyncio.timeout(intake.BEAT_SECONDS):
-                while not (self._in_text or self.done or self._reply.over):
-                    events += self._parse(await self._intake.take())
-        return [kind("".join(e.text for e in run)) for kind, run in groupby(events, type)]
-
-    async def _read_whole(self) -> list[Piece]:
-        self.done = True
-        body = bytearray()
-        while chunk := await self._intake.take():
-            body += chunk
-            if len(body) > MAX_EVENT_BYTES:
-                raise EventTooLarge
-        return self._reply.feed_whole(bytes(body))

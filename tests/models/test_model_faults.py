@@ -20,7 +20,7 @@ from appkit import (
 )
 from appkit.core.model import for_log
 from appkit.core.tools import Toolset
-from appkit.models import deadline, intake
+from appkit.models import intake
 from appkit.net import http as outbound
 from appkit.runtime import window
 from tests.standin.models import (
@@ -175,7 +175,7 @@ async def test_a_silent_model_times_out(client, models, monkeypatch):
     chat = await client.chat("Go")
     await chat.until("response.output_text.delta")
 
-    monkeypatch.setattr(deadline, "IDLE_SECONDS", 0.3)
+    monkeypatch.setattr(intake, "IDLE_SECONDS", 0.3)
     go.set()
     await chat.finish()
 

@@ -15,8 +15,7 @@ from appkit.core.events import Text, Thinking
 from appkit.core.messages import Message
 from appkit.core.tools import Toolset
 from appkit.models import intake
-from appkit.models.deadline import Deadline
-from appkit.models.transport import EAGER_READS
+from appkit.models.intake import EAGER_READS, Deadline
 from tests.standin.models import DONE, delta
 
 REQUEST = ModelRequest("", [Message("user", "Go")], Toolset(), 100)
@@ -112,9 +111,9 @@ async def test_the_beat_brings_what_has_gathered(model, monkeypatch, field, in_k
 
 @pytest.mark.skipif(not intake.KERNEL_GATHERS, reason="needs Linux")
 async def test_gathered_tokens_stay_in_the_kernel(model, no_beat, monkeypatch):
-    bodies, gather = [], intake.BodyReader.gather
+    bodies, gather = [], intake._BodyReader.gather
     monkeypatch.setattr(
-        intake.BodyReader, "gather", lambda self: (bodies.append(self._body), gather(self))
+        intake._BodyReader, "gather", lambda self: (bodies.append(self._body), gather(self))
     )
     async with model.adapter() as adapter, model.past_the_eager_reads(adapter) as events:
         waiting = asyncio.ensure_future(anext(events))

@@ -12,8 +12,7 @@ from appkit.core.messages import Reasoning, Usage
 from appkit.core.model import Finish, FinishReason, RequestedCall
 from appkit.core.text import to_json
 from appkit.errors import ModelError
-from appkit.models.chat.details import Details
-from appkit.models.decoding import Broken, BufferLimits, ChunkDecoder, token_count
+from appkit.models.decoding import MAX_CALLS, Broken, BufferLimits, ChunkDecoder, token_count
 from appkit.models.dialect import WireNames
 from appkit.models.families import Quirks, finish_reason
 from appkit.models.thoughts import InlineThoughts, Piece
@@ -21,6 +20,8 @@ from appkit.net.http import Refusal
 from appkit.net.sse import Frame
 
 AT_GOOGLE = "/extra_content"  # after the model's name in an `issuer`, if the signature came there
+AS_DETAILS = "/reasoning_details"  # after the model's name in an `issuer`
+_DETAIL_IDENTITY = ("type", "index", "data")
 
 
 class _Summary(Struct):
@@ -149,7 +150,7 @@ class ChatReply:
         self._calls: list[_Call] = []
         self._by_index: dict[int, _Call] = {}
         self._limits = BufferLimits()
-        self._details: Details | None = None  # few services send any
+        self._details: _Details | None = None  # few services send any
         self._usage: dict[str, Any] = {}
         self._reason: FinishReason | None = None
         self._failure: Exception | None = None
@@ -236,7 +237,7 @@ class ChatReply:
                 self._inline.starts_in_thought = False
                 self._think(thought if isinstance(thought, str) else "")
             for detail in delta.reasoning_details or ():
-                self._details = self._details or Details(self._model, self._limits)
+                self._details = self._details or _Details(self._model, self._limits)
                 self._details.add(detail)
             if content := delta.content or delta.refusal:
                 if isinstance(content, str):
@@ -324,6 +325,36 @@ class ChatReply:
             return call
         another = name != call.name or (delta.id and call.id and delta.id != call.id)
         return None if another or call.is_complete() else call
+
+
+class _Details:
+    """`reasoning_details`, in which OpenRouter passes on the signatures of the models behind it.
+
+    A detail's text comes in fragments, and must go back whole. The rest of it is opaque.
+    """
+
+    def __init__(self, model: str, limits: BufferLimits) -> None:
+        self._issuer = model + AS_DETAILS
+        self._limits = limits
+        self._details: list[tuple[dict[str, Any], dict[str, list[str]]]] = []  # fields and texts
+
+    def add(self, fragment: dict[str, Any]) -> None:
+        last = self._details[-1][0] if self._details else None
+        if last is None or any(last.get(key) != fragment.get(key) for key in _DETAIL_IDENTITY):
+            if len(self._details) >= MAX_CALLS:
+                raise ModelError(f"its reasoning has over {MAX_CALLS} parts")
+            self._details.append(({}, {}))
+        fields, texts = self._details[-1]
+        for key, value in fragment.items():
+            if key in ("text", "summary") and isinstance(value, str):
+                texts.setdefault(key, []).append(self._limits.reasoning(Reasoning(value)).text)
+            elif value not in (None, "", fields.get(key)):
+                self._limits.reasoning(Reasoning(encrypted=to_json({key: value})))
+                fields[key] = value
+
+    def whole(self) -> list[Reasoning]:
+        details = (f | {key: "".join(texts[key]) for key in texts} for f, texts in self._details)
+        return [Reasoning(encrypted=to_json(detail), issuer=self._issuer) for detail in details]
 
 
 def _usage(raw: dict[str, Any]) -> Usage:

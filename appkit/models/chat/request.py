@@ -11,8 +11,7 @@ from appkit.core.messages import Message, Reasoning, ToolCall
 from appkit.core.model import ModelRequest
 from appkit.core.text import to_json
 from appkit.models import prefixes
-from appkit.models.chat.details import AS_DETAILS
-from appkit.models.chat.reply import AT_GOOGLE, ChatReply
+from appkit.models.chat.reply import AS_DETAILS, AT_GOOGLE, ChatReply
 from appkit.models.dialect import Json, WireNames, functions_of, result_content, user_content
 from appkit.models.families import Quirks
 from appkit.models.media import PDF_NAME, files_of, in_base64
