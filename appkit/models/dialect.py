@@ -1,43 +1,38 @@
-"""What a wire protocol must supply, and the parts that the protocols share."""
+"""What a wire protocol must supply, and how every protocol encodes tools and messages.
+
+`decoding.py` has what the protocols share in reading a reply.
+"""
 
 import hashlib
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
 import msgspec
 
 from appkit.core.messages import Message
-from appkit.core.model import Finish, ModelRequest
+from appkit.core.model import ModelRequest
+from appkit.core.recent import RecentPerThread
 from appkit.core.text import to_json, well_formed
 from appkit.core.tools import Toolset
+from appkit.models.decoding import ReplyAssembler
 from appkit.models.families import Quirks
 from appkit.models.schema import narrowed, simplify
-from appkit.models.thoughts import Piece
-from appkit.net.sse import Frame
 
 EMPTY_RESULT = "(no output)"
 EMPTY_MESSAGE = "(no input)"
 MAX_NAME_CHARS = 64
+
+MIN_CACHED_MESSAGES = 20  # fewer are encoded in about the time that it takes to look them up
+MAX_CACHED_BYTES = 16 << 20
+CACHE_SECONDS = 900
 _ACCEPTED = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
 
 Json = dict[str, Any]
 
-
-class Reply(Protocol):
-    """Assembles one reply, without I/O."""
-
-    over: bool  # the stream has ended, in success or failure
-
-    def feed(self, frames: list[Frame]) -> list[Piece]: ...
-
-    def feed_whole(self, body: bytes) -> list[Piece]:
-        """Take in a reply that was not streamed."""
-
-    def finish(self) -> Finish:
-        """End the reply. Raises `Broken` if the service failed, or `ModelError` if it is bad."""
+Encode = Callable[[Sequence[Message]], Iterable[Any]]
 
 
 class Dialect(Protocol):
@@ -45,7 +40,53 @@ class Dialect(Protocol):
 
     def encode(self, request: ModelRequest, quirks: Quirks) -> bytes: ...
 
-    def reply(self, request: ModelRequest, quirks: Quirks) -> Reply: ...
+    def reply(self, request: ModelRequest, quirks: Quirks) -> ReplyAssembler: ...
+
+
+# Messages.
+
+
+class _Prefix(NamedTuple):
+    form: object
+    messages: list[Message]
+    items: bytes  # their JSON, with commas between
+
+
+_prefixes = RecentPerThread[_Prefix](MAX_CACHED_BYTES, CACHE_SECONDS)
+
+
+def encoded_messages(request: ModelRequest, form: object, encode: Encode) -> list[Any]:
+    """Encode a request's messages as items of a JSON list.
+
+    Every request repeats its thread's earlier turns, so their JSON is cached.
+    `form` must hold everything else that `encode` depends on, since it is part of the cache's key.
+    """
+    if len(request.messages) < MIN_CACHED_MESSAGES or request.files:
+        return [*encode(request.messages)]
+    messages = [*request.messages]
+    end = next((at for at in reversed(range(len(messages))) if messages[at].role == "user"), 0)
+    known = _prefixes.get(messages[0].id)
+    if not (known and known.form == form and known.messages == messages[: len(known.messages)]):
+        known = _Prefix(form, [], b"")
+    if len(known.messages) < end:
+        more = msgspec.json.encode([*encode(messages[len(known.messages) : end])])[1:-1]
+        known = _Prefix(form, messages[:end], b",".join(filter(None, (known.items, more))))
+        _prefixes.keep(messages[0].id, known, 2 * len(known.items))  # the messages count too
+    earlier = [msgspec.Raw(known.items)] if known.items else []
+    return [*earlier, *encode(messages[len(known.messages) :])]
+
+
+def user_content(message: Message) -> str:
+    return message.content if message.content.strip() else EMPTY_MESSAGE
+
+
+def result_content(message: Message) -> str:
+    if message.is_error:
+        return to_json({"error": message.content})
+    return message.content if message.content.strip() else EMPTY_RESULT
+
+
+# Tools.
 
 
 class Functions(NamedTuple):
@@ -73,16 +114,6 @@ def functions_of(tools: Toolset, quirks: Quirks) -> Functions:
             specs.append(spec)
         forms[narrow] = Functions(names, specs)
     return forms[narrow]
-
-
-def user_content(message: Message) -> str:
-    return message.content if message.content.strip() else EMPTY_MESSAGE
-
-
-def result_content(message: Message) -> str:
-    if message.is_error:
-        return to_json({"error": message.content})
-    return message.content if message.content.strip() else EMPTY_RESULT
 
 
 class WireNames:

@@ -25,8 +25,7 @@ import aiohttp
 from appkit.concurrency.pacing import LARGE_BYTES, give_way
 from appkit.core.events import Text
 from appkit.errors import ModelError
-from appkit.models.dialect import Reply
-from appkit.models.thoughts import Piece
+from appkit.models.decoding import Piece, ReplyAssembler
 from appkit.net import http
 from appkit.net.sse import MAX_EVENT_BYTES, EventTooLarge, SseParser
 
@@ -49,7 +48,7 @@ class ReplyReader:
     """Turns a response into events, a whole network read at a time."""
 
     def __init__(
-        self, response: aiohttp.ClientResponse, reply: Reply, deadline: "Deadline"
+        self, response: aiohttp.ClientResponse, reply: ReplyAssembler, deadline: "Deadline"
     ) -> None:
         self.done = False
         self._body = response.content

@@ -20,7 +20,8 @@ from appkit.core.events import Notice
 from appkit.core.model import ModelRequest
 from appkit.logs import log
 from appkit.models import families, media, rewrites
-from appkit.models.dialect import Dialect, Reply
+from appkit.models.decoding import ReplyAssembler
+from appkit.models.dialect import Dialect
 from appkit.models.endpoint import Endpoint
 from appkit.models.families import Quirk, Quirks, says
 from appkit.models.rewrites import Messages, Rewrite
@@ -115,7 +116,7 @@ class Negotiation:
         self._form = _Form(lessons.quirks(request.params), request.max_tokens, *known)
         self.route, self.body, self.notices = self._encoded(self._form)
 
-    def reply(self) -> Reply:
+    def reply(self) -> ReplyAssembler:
         return self.route.dialect.reply(self._request, self._form.quirks)
 
     async def concede(self, refusal: Refusal) -> bool:

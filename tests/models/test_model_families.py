@@ -8,7 +8,7 @@ import pytest
 
 from appkit import Message, RunFailed, create_agent, run_agent
 from appkit.core.messages import ToolCall
-from appkit.models import prefixes, rewrites
+from appkit.models import dialect, rewrites
 from tests.standin import responses as items
 from tests.standin.models import CLAUDE, calls, says, text_of
 from tests.standin.workspace import refuse
@@ -214,6 +214,6 @@ async def test_a_long_thread_is_sent_the_same_from_the_cache(play, serve, monkey
         )
 
     cached = await requests()
-    monkeypatch.setattr(prefixes, "MIN_MESSAGES", 1000)
+    monkeypatch.setattr(dialect, "MIN_CACHED_MESSAGES", 1000)
 
     assert cached == await requests()

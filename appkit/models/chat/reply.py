@@ -12,10 +12,17 @@ from appkit.core.messages import Reasoning, Usage
 from appkit.core.model import Finish, FinishReason, RequestedCall
 from appkit.core.text import to_json
 from appkit.errors import ModelError
-from appkit.models.decoding import MAX_CALLS, Broken, BufferLimits, ChunkDecoder, token_count
+from appkit.models.decoding import (
+    MAX_CALLS,
+    Broken,
+    BufferLimits,
+    ChunkDecoder,
+    InlineThoughts,
+    Piece,
+    token_count,
+)
 from appkit.models.dialect import WireNames
 from appkit.models.families import Quirks, finish_reason
-from appkit.models.thoughts import InlineThoughts, Piece
 from appkit.net.http import Refusal
 from appkit.net.sse import Frame
 

@@ -10,9 +10,15 @@ from appkit.core.files import PDF, Attachment
 from appkit.core.messages import Message, Reasoning, ToolCall
 from appkit.core.model import ModelRequest
 from appkit.core.text import to_json
-from appkit.models import prefixes
 from appkit.models.chat.reply import AS_DETAILS, AT_GOOGLE, ChatReply
-from appkit.models.dialect import Json, WireNames, functions_of, result_content, user_content
+from appkit.models.dialect import (
+    Json,
+    WireNames,
+    encoded_messages,
+    functions_of,
+    result_content,
+    user_content,
+)
 from appkit.models.families import Quirks
 from appkit.models.media import PDF_NAME, files_of, in_base64
 
@@ -61,7 +67,7 @@ class ChatDialect:
                 elif message.tool_calls or message.content.strip():
                     yield self._assistant(message, names, quirks)
 
-        wire = prefixes.encoded(request, (self, names, quirks), encode)
+        wire = encoded_messages(request, (self, names, quirks), encode)
         if cached:  # the next request repeats all up to the user's newest message
             for newest in (m for m in reversed(wire) if type(m) is dict and m["role"] == "user"):
                 newest["content"] = _cached(newest["content"])

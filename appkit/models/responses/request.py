@@ -14,8 +14,14 @@ from appkit.core.files import PDF, Attachment
 from appkit.core.messages import Message, Reasoning
 from appkit.core.model import ModelRequest
 from appkit.core.text import to_json
-from appkit.models import prefixes
-from appkit.models.dialect import Json, WireNames, functions_of, result_content, user_content
+from appkit.models.dialect import (
+    Json,
+    WireNames,
+    encoded_messages,
+    functions_of,
+    result_content,
+    user_content,
+)
 from appkit.models.families import Quirks
 from appkit.models.media import PDF_NAME, files_of, in_base64
 from appkit.models.responses.reply import ResponsesReply, issuer
@@ -37,7 +43,7 @@ class ResponsesDialect:
         names, specs = functions_of(request.tools, quirks)
         body = {
             "model": self._model,
-            "input": prefixes.encoded(request, (self, names), partial(self._items, request, names)),
+            "input": encoded_messages(request, (self, names), partial(self._items, request, names)),
             "max_output_tokens": max(request.max_tokens, MIN_OUTPUT_TOKENS),
             **request.params,
         }
