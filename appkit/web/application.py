@@ -1,11 +1,11 @@
-"""Puts the routes together."""
+"""Puts the routes together, so that every request has one."""
 
 import asyncio
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import ModuleType
 
-from aiohttp import web
+from aiohttp import HttpVersion11, web
 from aiohttp.http import HttpProcessingError
 
 from appkit.concurrency.shares import Shares
@@ -14,11 +14,10 @@ from appkit.runtime.runs import Runs
 from appkit.web import books, chat, files, memories, status, threads
 from appkit.web.bodies import MAX_BODY_BYTES
 from appkit.web.context import RUNS, SETTINGS
-from appkit.web.expectations import screened
 from appkit.web.identity import IDENTITY, Identity, get_caller
 from appkit.web.protocols import ag_ui, ai_sdk, completions, large_bodies, mcp, resources
 from appkit.web.protocols.responses import routes as responses
-from appkit.web.replies import guard
+from appkit.web.replies import OPENAI_CALLS, guard, json_reply
 
 _BEFORE_OWN = chat, responses, threads, files, memories, books, status
 # An app may have a route or a page of its own at /models or /mcp, which comes before these.
@@ -66,7 +65,9 @@ def web_application(
     application[large_bodies.SPOOLING] = asyncio.Lock()
     if runs:
         application[RUNS] = runs
-    application.add_routes(screened([web.get("/health", status.health), *before, *own, *after]))
+    application.add_routes(
+        _with_expect_handler([web.get("/health", status.health), *before, *own, *after])
+    )
     return application
 
 
@@ -86,3 +87,40 @@ def _pages_first(route: web.RouteDef, own: web.UrlDispatcher) -> web.RouteDef:
         return await route.handler(request)
 
     return web.RouteDef(route.method, route.path, handler, route.kwargs)
+
+
+def _with_expect_handler(routes: Iterable[web.AbstractRouteDef]) -> Iterator[web.AbstractRouteDef]:
+    """Give each route our answer to `Expect`, since aiohttp's own fails on one that is not UTF-8.
+
+    That comes before any middleware, and only a route can replace it. So a last route is added, for
+    the requests that match no other.
+    """
+    ours = {"expect_handler": _answer_expect}
+    for route in *routes, web.route("*", "/{unknown:(?s:.*)}", _no_route):
+        if isinstance(route, web.RouteDef):
+            yield web.route(route.method, route.path, route.handler, **ours | route.kwargs)
+        elif isinstance(route, web.StaticDef):
+            yield web.static(route.prefix, route.path, **ours | route.kwargs)
+        else:
+            yield route
+
+
+async def _answer_expect(request: web.Request) -> web.Response | None:
+    if request.version != HttpVersion11:
+        return None
+    if request.headers["Expect"].lower() != "100-continue":
+        return json_reply({"error": "Expect must be 100-continue"}, 417)
+    if request.transport:
+        request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+    return None
+
+
+async def _no_route(request: web.Request) -> web.StreamResponse:
+    if request.method == "POST" and request.path.endswith(OPENAI_CALLS):
+        advice = "The base URL is this app's origin and /v1."
+        raise web.HTTPNotFound(text=f"There is no route {request.path}. {advice}")
+    allowed: set[str] = set()
+    for resource in request.app.router.resources():
+        if resource is not request.match_info.route.resource:
+            allowed |= (await resource.resolve(request))[1]
+    raise web.HTTPMethodNotAllowed(request.method, allowed) if allowed else web.HTTPNotFound()

@@ -11,9 +11,8 @@ from appkit.runtime.jobs import run_context
 from appkit.stores.books import Request, Vote
 from appkit.web.bodies import FeedbackBody, read_body
 from appkit.web.chat_wire import approval_fields
-from appkit.web.context import path_id, runs_of, supervisor_of
+from appkit.web.context import cursor_to, number_in, page_of, path_id, runs_of, supervisor_of
 from appkit.web.identity import get_caller
-from appkit.web.paging import cursor_to, number_in, page_of
 from appkit.web.protocols.responses.stored import up_to_response
 from appkit.web.replies import json_reply
 

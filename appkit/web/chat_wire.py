@@ -1,12 +1,15 @@
-"""A run's events as AppKit's chat clients read them."""
+"""A run's events as AppKit's chat clients read them.
+
+That wire borrows its items from OpenAI's Responses API, whose encoder uses the same parts.
+"""
 
 from collections.abc import Iterator
 from typing import assert_never
 
 from appkit.core import events
 from appkit.core.events import Event, Origin
+from appkit.core.messages import Outcome, Usage
 from appkit.core.text import to_json
-from appkit.web.items import ending, item_event, message_item, text_delta
 from appkit.web.sse import Payload
 
 
@@ -113,6 +116,13 @@ class ChatEncoder:
         yield item_event("done", self._index, item)
 
 
+def _from(origin: Origin | None) -> Payload:
+    return {"agent": origin.agent, "parent_call_id": origin.parent_call_id} if origin else {}
+
+
+# The parts that the Responses encoder uses too.
+
+
 def approval_fields(event: events.ApprovalPending, stream_id: str) -> Payload:
     return {
         "approval_id": event.approval_id,
@@ -127,5 +137,50 @@ def approval_fields(event: events.ApprovalPending, stream_id: str) -> Payload:
     }
 
 
-def _from(origin: Origin | None) -> Payload:
-    return {"agent": origin.agent, "parent_call_id": origin.parent_call_id} if origin else {}
+def text_part(text: str) -> Payload:
+    return {"type": "output_text", "text": text, "annotations": []}
+
+
+def message_item(item_id: str, status: str, text: str | None = None) -> Payload:
+    content = [] if text is None else [text_part(text)]
+    return {
+        "type": "message",
+        "id": item_id,
+        "role": "assistant",
+        "status": status,
+        "content": content,
+    }
+
+
+def item_event(stage: str, index: int, item: Payload) -> Payload:
+    return {"type": f"response.output_item.{stage}", "output_index": index, "item": item}
+
+
+def text_delta(item_id: str, index: int, text: str) -> Payload:
+    return {
+        "type": "response.output_text.delta",
+        "item_id": item_id,
+        "output_index": index,
+        "content_index": 0,
+        "delta": text,
+    }
+
+
+def ending(outcome: Outcome) -> Payload:
+    """The fields of a response that say how it ended."""
+    fields: Payload = {"id": outcome.id, "status": outcome.status, "usage": _usage(outcome.usage)}
+    if outcome.reason:
+        fields["incomplete_details"] = {"reason": outcome.reason}
+    if outcome.error:
+        fields["error"] = {"code": "server_error", "message": outcome.error}
+    return fields
+
+
+def _usage(usage: Usage) -> Payload:
+    return {
+        "input_tokens": usage.input_tokens,
+        "output_tokens": usage.output_tokens,
+        "total_tokens": usage.total_tokens,
+        "input_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+    }

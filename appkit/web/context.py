@@ -1,6 +1,7 @@
-"""What handlers take from a request beside its body."""
+"""What handlers take from a request beside its body: the app's parts, ids, keys and paging."""
 
-from collections.abc import Sequence
+import base64
+from collections.abc import Mapping, Sequence
 from hashlib import sha256
 
 import msgspec
@@ -8,19 +9,22 @@ from aiohttp import web
 
 from appkit.core.caller import Caller
 from appkit.core.settings import Settings
-from appkit.core.store import ThreadStore
+from appkit.core.store import Position, ThreadStore
 from appkit.errors import InvalidField, NotFound
 from appkit.registry.registry import RegisteredAgent
 from appkit.runtime.admission import check_access, open_to
 from appkit.runtime.runs import Runs
 from appkit.runtime.supervisor import Supervisor
 from appkit.stores.lease import Key
+from appkit.web.bodies import Id
 from appkit.web.identity import get_caller
 
 RUNS = web.AppKey("runs", Runs)
 SETTINGS = web.AppKey("settings", Settings)
 
 MAX_KEY_CHARS = 255
+DEFAULT_PAGE = 100
+MAX_PAGE = 1000
 
 
 def runs_of(request: web.Request) -> Runs:
@@ -64,3 +68,27 @@ def path_id(request: web.Request) -> str:
     if not value.isprintable():  # no store need cope with such an id
         raise NotFound("Not found")
     return value
+
+
+def page_of(query: Mapping[str, str], most: int = MAX_PAGE) -> tuple[int, Position | None]:
+    """Read the `limit` and `cursor` of a listing."""
+    limit = number_in(query, "limit", DEFAULT_PAGE, most)
+    if not query.get("cursor"):
+        return limit, None
+    try:
+        return limit, msgspec.json.decode(
+            base64.urlsafe_b64decode(query["cursor"]), type=tuple[Id, Id]
+        )
+    except ValueError:
+        raise InvalidField("cursor", "cursor must be the nextCursor of an earlier page") from None
+
+
+def cursor_to(position: Position) -> str:
+    return base64.urlsafe_b64encode(msgspec.json.encode(position)).decode()
+
+
+def number_in(query: Mapping[str, str], name: str, default: int, most: int) -> int:
+    text = query.get(name, str(default))
+    if not (text.isdecimal() and len(text) < 10 and 1 <= int(text) <= most):
+        raise InvalidField(name, f"{name} must be from 1 to {most}")
+    return int(text)

@@ -21,9 +21,8 @@ from appkit.runtime import housekeeping
 from appkit.runtime.failures import store_call
 from appkit.stores.lease import LedgerEntry
 from appkit.web.bodies import RenameBody, read_body
-from appkit.web.context import path_id, runs_of, store_of
+from appkit.web.context import MAX_PAGE, cursor_to, page_of, path_id, runs_of, store_of
 from appkit.web.identity import get_caller
-from appkit.web.paging import MAX_PAGE, cursor_to, page_of
 from appkit.web.replies import json_reply
 
 routes = web.RouteTableDef()

@@ -14,8 +14,14 @@ from appkit.core.messages import FileRef, Outcome, ToolCall, thread_of
 from appkit.core.results.sources import Citation, citations
 from appkit.core.text import to_json
 from appkit.runtime.answer import Answer
-from appkit.web.chat_wire import approval_fields
-from appkit.web.items import ending, item_event, message_item, text_delta, text_part
+from appkit.web.chat_wire import (
+    approval_fields,
+    ending,
+    item_event,
+    message_item,
+    text_delta,
+    text_part,
+)
 from appkit.web.protocols import openai_common as openai
 from appkit.web.protocols.ids import handed_back_id
 from appkit.web.sse import Payload
