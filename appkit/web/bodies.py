@@ -1,17 +1,15 @@
-"""Request bodies, and the limits that they are held to."""
+"""Reads JSON request bodies, within limits. The shape of each is beside its route."""
 
 import asyncio
 import re
 import zlib
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 from aiohttp import web
-from msgspec import Meta, Struct
+from msgspec import Meta
 
 from appkit.core.arguments.parsing import locate
-from appkit.core.files import MAX_FILES
-from appkit.core.messages import MAX_TITLE_CHARS, as_title
 from appkit.core.values import TooDeep
 from appkit.errors import InvalidField, RequestError, TooLarge
 
@@ -28,84 +26,11 @@ Remark = Annotated[str, Meta(max_length=4000, pattern=r"^[^\x00]*\Z")]
 MlflowRunId = Annotated[str, Meta(max_length=64)]
 
 
-class _Body(Struct, rename="camel"): ...
-
-
-class ChatBody(_Body):
-    message: str = ""
-    attachments: Annotated[list[Id], Meta(max_length=MAX_FILES)] = []
-    thread_id: Id = ""
-    agent: Id = ""
-    skill: Id = ""
-    mlflow_run_id: MlflowRunId = ""
-    inputs: dict[str, Any] = {}
-    # Likely slips. If they were ignored, the turn would go on without its thread or its files.
-    snake_thread_id: Any = msgspec.field(default=None, name="thread_id")
-    files: Any = None
-
-    def __post_init__(self) -> None:
-        if self.snake_thread_id and not self.thread_id:
-            raise InvalidField("thread_id", "write it as threadId")
-        if self.files and not self.attachments:
-            raise InvalidField("files", "upload each file, and list the ids as attachments")
-        if self.message.strip() or not self.attachments:
-            check_text("message", self.message)
-        else:
-            self.message = ""
-
-
-class CancelBody(_Body):
-    stream_id: Id = ""
-
-    def __post_init__(self) -> None:
-        _require("streamId", self.stream_id)
-
-
-class ApproveBody(_Body, forbid_unknown_fields=True):
-    """If a misspelt `args` were ignored, the call would run without the approver's changes."""
-
-    decision: Literal["approve", "deny"]
-    stream_id: Id = ""
-    approval_id: Id = ""
-    reason: Remark | None = None
-    args: msgspec.Raw = msgspec.Raw(b"null")  # as it was written, so that it keeps every digit
-
-    def __post_init__(self) -> None:
-        _require("streamId", self.stream_id)
-        _require("approvalId", self.approval_id)
-        if self.edited is not None and (self.decision == "deny" or self.edited[0] != "{"):
-            raise InvalidField("args", "args must be an object, and goes only with approve")
-
-    @property
-    def edited(self) -> str | None:
-        return None if (text := bytes(self.args).decode()) == "null" else text
-
-
-class FeedbackBody(_Body):
-    response_id: Id
-    value: Literal["up", "down"] | None
-    comment: Remark | None = None
-
-
-class RenameBody(_Body):
-    title: str
-
-    def __post_init__(self) -> None:
-        check_text("title", self.title, MAX_TITLE_CHARS)
-        self.title = as_title(self.title)
-        check_text("title", self.title)
-
-
 def check_text(field: str, text: str, limit: int = MAX_MESSAGE_CHARS) -> None:
     if not text or text.isspace():
         raise InvalidField(field, f"{field} must not be empty")
     if len(text) > limit:
         raise InvalidField(field, f"{field} exceeds the {limit}-character limit")
-
-
-def _require(field: str, value: str) -> None:
-    if not value:
-        raise InvalidField(field, f"{field} is required")
 
 
 def media_type(request: web.Request) -> str:

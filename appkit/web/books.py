@@ -1,6 +1,9 @@
 """The routes of the books (the approvals inbox, usage, the audit and feedback), and of erasure."""
 
+from typing import Literal
+
 from aiohttp import web
+from msgspec import Struct
 
 from appkit.core.messages import thread_of
 from appkit.errors import Forbidden, InvalidField, NotFound
@@ -9,7 +12,7 @@ from appkit.runtime.hooking import screened
 from appkit.runtime.housekeeping import erase_user
 from appkit.runtime.jobs import run_context
 from appkit.stores.books import Request, Vote
-from appkit.web.bodies import FeedbackBody, read_body
+from appkit.web.bodies import Id, Remark, read_body
 from appkit.web.chat_wire import approval_fields
 from appkit.web.context import cursor_to, number_in, page_of, path_id, runs_of, supervisor_of
 from appkit.web.identity import get_caller
@@ -20,6 +23,12 @@ routes = web.RouteTableDef()
 
 MAX_INBOX_PAGE = 100  # a request's arguments can be large
 MAX_USAGE_DAYS, MAX_USAGE_ROWS = 3660, 50_000
+
+
+class _FeedbackBody(Struct, rename="camel"):
+    response_id: Id
+    value: Literal["up", "down"] | None
+    comment: Remark | None = None
 
 
 @routes.get("/api/agents/approvals")
@@ -79,7 +88,7 @@ async def erase(request: web.Request) -> web.Response:
 
 @routes.post("/api/agents/feedback")
 async def feedback(request: web.Request) -> web.Response:
-    caller, body = get_caller(request), await read_body(request, FeedbackBody)
+    caller, body = get_caller(request), await read_body(request, _FeedbackBody)
     _, messages = await up_to_response(request, body.response_id)
     outcome, services = messages[-1].outcome, supervisor_of(request).services
     assert outcome

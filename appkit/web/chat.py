@@ -1,18 +1,22 @@
 """The chat routes: start a run, resume it, answer its approvals, cancel it."""
 
 import re
+from typing import Annotated, Any, Literal
 
+import msgspec
 from aiohttp import web
+from msgspec import Meta, Struct
 
 from appkit.core import history
 from appkit.core.caller import Caller
+from appkit.core.files import MAX_FILES
 from appkit.core.messages import Message, Thread
-from appkit.errors import NotFound, RequestError, ThreadNotFound
+from appkit.errors import InvalidField, NotFound, RequestError, ThreadNotFound
 from appkit.registry.registry import RegisteredAgent
 from appkit.runtime.runs import Runs
 from appkit.runtime.turn import Turn
 from appkit.stores.orders import Order
-from appkit.web.bodies import ApproveBody, CancelBody, ChatBody, read_body
+from appkit.web.bodies import Id, MlflowRunId, Remark, check_text, read_body
 from appkit.web.chat_wire import ChatEncoder
 from appkit.web.context import idempotency_key, path_id, require_access, runs_of
 from appkit.web.files import attachment
@@ -26,14 +30,64 @@ _EVENT_ID = re.compile(r"([0-9a-f-]{36}):([0-9]{1,12})")
 _AFTER = re.compile(r"-1|[0-9]{1,12}")
 
 
+class _ChatBody(Struct, rename="camel"):
+    message: str = ""
+    attachments: Annotated[list[Id], Meta(max_length=MAX_FILES)] = []
+    thread_id: Id = ""
+    agent: Id = ""
+    skill: Id = ""
+    mlflow_run_id: MlflowRunId = ""
+    inputs: dict[str, Any] = {}
+    # Likely slips. If they were ignored, the turn would go on without its thread or its files.
+    snake_thread_id: Any = msgspec.field(default=None, name="thread_id")
+    files: Any = None
+
+    def __post_init__(self) -> None:
+        if self.snake_thread_id and not self.thread_id:
+            raise InvalidField("thread_id", "write it as threadId")
+        if self.files and not self.attachments:
+            raise InvalidField("files", "upload each file, and list the ids as attachments")
+        if self.message.strip() or not self.attachments:
+            check_text("message", self.message)
+        else:
+            self.message = ""
+
+
+class _CancelBody(Struct, rename="camel"):
+    stream_id: Id = ""
+
+    def __post_init__(self) -> None:
+        _require("streamId", self.stream_id)
+
+
+class _ApproveBody(Struct, rename="camel", forbid_unknown_fields=True):
+    """If a misspelt `args` were ignored, the call would run without the approver's changes."""
+
+    decision: Literal["approve", "deny"]
+    stream_id: Id = ""
+    approval_id: Id = ""
+    reason: Remark | None = None
+    args: msgspec.Raw = msgspec.Raw(b"null")  # as it was written, so that it keeps every digit
+
+    def __post_init__(self) -> None:
+        _require("streamId", self.stream_id)
+        _require("approvalId", self.approval_id)
+        if self.edited is not None and (self.decision == "deny" or self.edited[0] != "{"):
+            raise InvalidField("args", "args must be an object, and goes only with approve")
+
+    @property
+    def edited(self) -> str | None:
+        return None if (text := bytes(self.args).decode()) == "null" else text
+
+
 @routes.post("/chat")
 @routes.post("/api/agents/chat")
 async def chat(request: web.Request) -> web.StreamResponse:
     if request.headers.get("Last-Event-ID"):  # a client that reconnects must not ask twice
         return await _resume(request, *_last_event(request))
     runs, caller = runs_of(request), get_caller(request)
-    body = await read_body(request, ChatBody)
-    agent, thread = await choose_agent(runs, caller, body.agent, body.thread_id)
+    body = await read_body(request, _ChatBody)
+    agent, thread = await _choose_agent(runs, caller, body.agent, body.thread_id)
     await require_access(request, agent)
     text, skill = agent.catalog.chosen(body.message, body.skill)
     files = {id: await attachment(request, id) for id in body.attachments}
@@ -72,14 +126,14 @@ async def resume(request: web.Request) -> web.StreamResponse:
 
 @routes.post("/api/agents/cancel")
 async def cancel(request: web.Request) -> web.Response:
-    caller, body = get_caller(request), await read_body(request, CancelBody)
+    caller, body = get_caller(request), await read_body(request, _CancelBody)
     await runs_of(request).tell(body.stream_id, caller, Order("cancelled"))
     return json_reply({"cancelled": True})
 
 
 @routes.post("/api/agents/approve")
 async def approve(request: web.Request) -> web.Response:
-    caller, body = get_caller(request), await read_body(request, ApproveBody)
+    caller, body = get_caller(request), await read_body(request, _ApproveBody)
     order = Order(body.decision, body.approval_id, caller.user_id, body.reason or None, body.edited)
     receipt = await runs_of(request).decide(body.stream_id, caller, order)
     if receipt == "undelivered":
@@ -89,7 +143,7 @@ async def approve(request: web.Request) -> web.Response:
     return json_reply({"decision": body.decision})
 
 
-async def choose_agent(
+async def _choose_agent(
     runs: Runs, caller: Caller, named: str, thread_id: str
 ) -> tuple[RegisteredAgent, Thread | None]:
     """Pick the named agent, or else the thread's last. Also returns the thread if it was read."""
@@ -114,3 +168,8 @@ def _last_event(request: web.Request) -> tuple[str, int]:
     if not found:
         raise RequestError("Last-Event-ID must be <streamId>:<sequence_number>")
     return found[1], int(found[2])
+
+
+def _require(field: str, value: str) -> None:
+    if not value:
+        raise InvalidField(field, f"{field} is required")

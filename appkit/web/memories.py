@@ -24,11 +24,5 @@ async def delete_memory(request: web.Request) -> web.Response:
     return json_reply({"deleted": True})
 
 
-def has_memories(request: web.Request) -> bool:
-    """Whether any agent has the tools of `Memory`, the only tools with a briefing."""
-    agents = supervisor_of(request).registry.agents.values()
-    return any(t.briefing for agent in agents for a in agent.family() for t in a.own_tools)
-
-
 def _memories_of(request: web.Request) -> Memories:
     return Memories(supervisor_of(request).ledger.database, get_caller(request).user_id)

@@ -16,7 +16,6 @@ from appkit.runtime.failures import store_call
 from appkit.tracing.metrics import CONTENT_TYPE
 from appkit.web.context import RUNS, SETTINGS, agents_of, require_access, supervisor_of
 from appkit.web.identity import caller_if_any, get_caller
-from appkit.web.memories import has_memories
 from appkit.web.replies import json_reply
 
 routes = web.RouteTableDef()
@@ -100,7 +99,7 @@ async def client_config(request: web.Request, caller: Caller | None) -> dict[str
         plugin["details"] = {name: _details(agent.definition) for name, agent in agents.items()}
         user = {"id": caller.user_id, "email": caller.email}
         plugin["user"] = {**user, "admin": await _is_admin(request, caller)}
-        plugin["memories"] = has_memories(request)
+        plugin["memories"] = _has_memories(request)
     return {**config, "endpoints": {"agents": _ENDPOINTS}, "plugins": {"agents": plugin}}
 
 
@@ -120,3 +119,9 @@ def _listing(request: web.Request, agents: Collection[str]) -> dict[str, Any]:
     default = supervisor_of(request).registry.default
     first = default if default in agents else next(iter(agents), None)
     return {"agents": list(agents), "defaultAgent": first}
+
+
+def _has_memories(request: web.Request) -> bool:
+    """Whether any agent has the tools of `Memory`, the only tools with a briefing."""
+    agents = supervisor_of(request).registry.agents.values()
+    return any(t.briefing for agent in agents for a in agent.family() for t in a.own_tools)

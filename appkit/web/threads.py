@@ -9,18 +9,19 @@ from typing import Any
 
 import msgspec
 from aiohttp import web
+from msgspec import Struct
 
 from appkit.concurrency.pacing import give_way
 from appkit.concurrency.shares import Shares
 from appkit.core import history
-from appkit.core.messages import MAX_TITLE_CHARS, Message, Thread, ThreadSummary
+from appkit.core.messages import MAX_TITLE_CHARS, Message, Thread, ThreadSummary, as_title
 from appkit.core.notes import Delegated, Opened
 from appkit.core.store import Position, ThreadStore, position_of
 from appkit.errors import InvalidField, NotFound
 from appkit.runtime import housekeeping
 from appkit.runtime.failures import store_call
 from appkit.stores.lease import LedgerEntry
-from appkit.web.bodies import RenameBody, read_body
+from appkit.web.bodies import check_text, read_body
 from appkit.web.context import MAX_PAGE, cursor_to, page_of, path_id, runs_of, store_of
 from appkit.web.identity import get_caller
 from appkit.web.replies import json_reply
@@ -37,6 +38,15 @@ NOT_FOUND = "Thread not found"
 _ACCENTS = re.compile("[\u0300-\u036f]")
 
 Added = dict[str, dict[str, Any]]  # fields that a message gains on the wire, by its id
+
+
+class _RenameBody(Struct, rename="camel"):
+    title: str
+
+    def __post_init__(self) -> None:
+        check_text("title", self.title, MAX_TITLE_CHARS)
+        self.title = as_title(self.title)
+        check_text("title", self.title)
 
 
 @routes.get("/api/agents/threads", allow_head=False)
@@ -89,7 +99,7 @@ async def get_thread(request: web.Request) -> web.StreamResponse:
 
 @routes.patch("/api/agents/threads/{id}")
 async def rename_thread(request: web.Request) -> web.StreamResponse:
-    caller, body = get_caller(request), await read_body(request, RenameBody)
+    caller, body = get_caller(request), await read_body(request, _RenameBody)
     await store_call(store_of(request).rename(path_id(request), caller.user_id, body.title))
     return await get_thread(request)
 
