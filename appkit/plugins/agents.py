@@ -9,8 +9,7 @@ from appkit.core.plugin import HOSTING, Plugin
 from appkit.mcp.pool import McpPool
 from appkit.plugins.lakebase import Lakebase
 from appkit.plugins.watcher import reloading
-from appkit.registry.linker import Resolver
-from appkit.registry.loader import Loader
+from appkit.registry.loader import Loader, Resolver
 from appkit.registry.options import AgentOptions
 from appkit.runtime.api import AgentsApi
 from appkit.runtime.housekeeping import delete_idle_threads

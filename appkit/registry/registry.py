@@ -35,7 +35,7 @@ class RegisteredAgent:
     tells_date: bool = False  # as the built-in base prompt does
 
     def __post_init__(self) -> None:
-        self._cached = lru_cache(KEPT_PROMPTS)(self._equip)
+        self._cached = lru_cache(KEPT_PROMPTS)(self._prompt_and_tools)
 
     def prompt_and_tools(
         self, user_id: str | None = None, principals: Collection[str] | None = None
@@ -52,7 +52,7 @@ class RegisteredAgent:
         closed = (key for key, child in self.children.items() if not child.allows(principals))
         return self._cached(servers, tuple(closed))
 
-    def _equip(
+    def _prompt_and_tools(
         self, servers: tuple[tuple[str, Offer, bool], ...], closed: tuple[str, ...]
     ) -> tuple[str, Toolset]:
         own = (tool for tool in self.own_tools if tool.sub_agent not in closed)

@@ -28,8 +28,7 @@ from appkit.errors import ConfigError, available
 from appkit.mcp.pool import McpPool
 from appkit.registry.discovery import FoundAgent, Project
 from appkit.registry.folder import family_of, folders_of, root_of
-from appkit.registry.linker import Resolver
-from appkit.registry.loader import Loader
+from appkit.registry.loader import Loader, Resolver
 from appkit.registry.options import AgentOptions
 from appkit.registry.registry import RegisteredAgent
 from appkit.runtime.answer import Answer, MadeCall
