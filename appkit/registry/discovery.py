@@ -12,7 +12,7 @@ from appkit.errors import DefinitionError, Fault
 from appkit.logs import log
 from appkit.registry import agent_md, frontmatter, importer
 from appkit.registry.frontmatter import MarkdownFile
-from appkit.registry.skills.skill import Skill
+from appkit.registry.skills import Skill
 
 AGENTS = PurePath("server/agents")
 OLD_AGENTS = PurePath("config/agents")

@@ -38,8 +38,8 @@ from appkit.registry.importer import fault_of
 from appkit.registry.options import AgentKind, AgentOptions, applies, skills_volume
 from appkit.registry.prompt import system_prompt
 from appkit.registry.registry import RegisteredAgent, Registry
-from appkit.registry.skills.catalog import Catalog
-from appkit.registry.skills.library import SkillLibrary
+from appkit.registry.skill_library import SkillLibrary
+from appkit.registry.skills import Catalog
 from appkit.registry.toolkits import Plugins, by_name
 
 _Lineage = tuple[tuple[str, AgentDefinition], ...]

@@ -13,7 +13,7 @@ from appkit.core.output import Output
 from appkit.core.tools import Approval, RunContext, Tool, Toolset, with_approval
 from appkit.errors import RequestError
 from appkit.registry.prompt import with_servers
-from appkit.registry.skills.catalog import Catalog
+from appkit.registry.skills import Catalog
 
 KEPT_PROMPTS = 16  # more than one only where an MCP server offers users different tools
 

@@ -6,7 +6,7 @@ import pytest
 
 from appkit import ConfigError
 from appkit.client import ApiError
-from appkit.registry.skills import library
+from appkit.registry import skill_library
 from appkit.testing import call
 from tests.support.chats import outputs
 from tests.support.projects import write
@@ -201,8 +201,8 @@ async def test_yaml_beyond_repair_names_its_line(start):
 
 async def test_a_reload_parses_only_what_changed(start, tmp_path, monkeypatch):
     client = await start({f"a/skills/s{n}/SKILL.md": skill(f"s{n}") for n in range(3)})
-    parsed, parse = [], library.parse_skill
-    monkeypatch.setattr(library, "parse_skill", lambda *a: parsed.append(a[1]) or parse(*a))
+    parsed, parse = [], skill_library._parse_skill
+    monkeypatch.setattr(skill_library, "_parse_skill", lambda *a: parsed.append(a[1]) or parse(*a))
 
     write(tmp_path, {"server/agents/a/skills/s1/SKILL.md": skill("s9")})
     await client.app.agents.reload()

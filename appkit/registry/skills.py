@@ -1,9 +1,15 @@
-"""The skills that one agent can see, and the two tools with which it reads them."""
+"""Skills, and how an agent's model is offered them.
+
+`skill_library.py` finds them. It is a file of its own because it loads the workspace's client.
+"""
 
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from pathlib import PurePath
+from typing import Literal, Protocol
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from appkit.concurrency.blocking import in_thread
@@ -12,13 +18,44 @@ from appkit.core.text import file_text
 from appkit.core.tools import Tool, ToolContext, tool
 from appkit.errors import DefinitionError, RequestError, ToolError, available
 from appkit.registry import frontmatter
-from appkit.registry.skills.skill import ENTRY, Skill
 
+SkillScope = Literal["agent", "bundle", "volume"]
+
+ENTRY = "SKILL.md"
 PART_CHARS = 48_000  # with its notice, under the limit on a tool's result
 _SLASH = re.compile(r"/([A-Za-z0-9][\w.:-]*)(?:\s+|\Z)")
 
 
+class Folder(Protocol):
+    """Where a skill's files are."""
+
+    @property
+    def per_user(self) -> bool:
+        """Whether what it holds depends on who asks."""
+
+    async def admits(self, caller: Caller) -> bool:
+        """Whether the caller may read it."""
+
+    async def files(self, caller: Caller) -> list[str]:
+        """The bundled files, as sorted relative paths."""
+
+    async def read(self, path: str, caller: Caller) -> bytes: ...
+
+
+class Skill(Struct, frozen=True, eq=False):
+    name: str
+    description: str
+    body: str
+    allowed_tools: list[str]
+    scope: SkillScope
+    source: PurePath
+    folder: Folder
+    ignored_keys: list[str]
+
+
 class Catalog:
+    """The skills that one agent can see, and the two tools with which it reads them."""
+
     def __init__(self, skills: Sequence[Skill] = ()) -> None:
         skills = list({skill.folder: skill for skill in skills}.values())  # one may link to another
         uses = Counter(skill.name for skill in skills)

@@ -5,6 +5,7 @@ Each is parsed again only when its `SKILL.md` has changed.
 
 import asyncio
 import os
+import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path, PurePath, PurePosixPath
@@ -15,18 +16,23 @@ from msgspec.structs import replace
 
 from appkit.concurrency.blocking import in_thread
 from appkit.core.caller import Caller
+from appkit.core.text import well_formed
 from appkit.errors import DefinitionError, Fault, ToolError, WorkspaceError
 from appkit.logs import log
 from appkit.registry import frontmatter
-from appkit.registry.skills.skill import ENTRY, MAX_FILES, Folder, Skill, SkillScope, parse_skill
+from appkit.registry.skills import ENTRY, Folder, Skill, SkillScope
 from appkit.workspace import volumes
 from appkit.workspace.client import Workspace
 
+MAX_FILES = 2000
 MAX_VOLUME_SKILLS = 10_000
 PARALLEL_FETCHES = 16
 VOLUME_SECONDS = 60
 MAX_LOCAL_BYTES = 1_000_000
 MAX_VOLUME_BYTES = 10 << 20
+
+_NAME = re.compile(r"[a-zA-Z0-9][a-zA-Z0-9_.-]*")
+_KEYS = {"name", "description", "license", "metadata", "compatibility", "allowed-tools"}
 
 
 class SkillLibrary:
@@ -48,7 +54,7 @@ class SkillLibrary:
                 seen.add(file)
                 try:
                     data = frontmatter.read(path, source)
-                    files = LocalFolder(path.parent.resolve())
+                    files = _LocalFolder(path.parent.resolve())
                     skills.append(self._parse(data, source, scope, files))
                 except DefinitionError as error:
                     faults += error.faults
@@ -80,7 +86,7 @@ class SkillLibrary:
         skills: list[Skill] = []
         faults: list[Fault] = []
         for path, data in sorted(fetched.items()):
-            folder = VolumeFolder(workspace, path, self._per_user)
+            folder = _VolumeFolder(workspace, path, self._per_user)
             try:
                 skills.append(self._parse(data, PurePosixPath(path, ENTRY), "volume", folder))
             except DefinitionError as error:
@@ -93,8 +99,32 @@ class SkillLibrary:
 
     def _parse(self, data: bytes, source: PurePath, scope: SkillScope, folder: Folder) -> Skill:
         if source not in self._parsed or self._parsed[source][0] != hash(data):
-            self._parsed[source] = hash(data), parse_skill(data, source, scope, folder)
+            self._parsed[source] = hash(data), _parse_skill(data, source, scope, folder)
         return replace(self._parsed[source][1], folder=folder)
+
+
+def _parse_skill(data: bytes, source: PurePath, scope: SkillScope, folder: Folder) -> Skill:
+    document = frontmatter.parse(data, source)
+    fields = document.fields
+    for key in ("name", "description"):
+        if isinstance(fields.get(key), dict | list | None) or not str(fields[key]).strip():
+            problem = f"a skill needs `{key}`, as text, between --- lines at the top"
+            raise DefinitionError(document.fault(problem, key))
+    # A name such as "PDF Forms" is a title, and could not follow a slash.
+    name = next(filter(_NAME.fullmatch, (str(fields["name"]).strip(), source.parent.name)), None)
+    if name is None:
+        problem = "the name, or else the folder's, may only have letters, digits, _ . and -"
+        raise DefinitionError(document.fault(problem, "name"))
+    return Skill(
+        name,
+        well_formed(" ".join(str(fields["description"]).split())),
+        "" if folder.per_user else document.body,
+        [tool for tool in document.listed("allowed-tools") or () if isinstance(tool, str)],
+        scope,
+        source,
+        folder,
+        [key for key in fields if key not in _KEYS],
+    )
 
 
 async def _fetch(workspace: Workspace, folder: str, turns: asyncio.Semaphore) -> bytes | None:
@@ -131,7 +161,7 @@ def _distinct(skills: Iterable[Skill], faults: list[Fault]) -> list[Skill]:
     return list(by_name.values())
 
 
-class LocalFolder(Struct, frozen=True):
+class _LocalFolder(Struct, frozen=True):
     _path: Path  # with links resolved, so that two ways to one folder are equal
 
     per_user = False
@@ -159,7 +189,7 @@ class LocalFolder(Struct, frozen=True):
         return file.read_bytes()
 
 
-class VolumeFolder:
+class _VolumeFolder:
     def __init__(self, workspace: Workspace, path: str, per_user: bool) -> None:
         self.per_user = per_user
         self._workspace = workspace

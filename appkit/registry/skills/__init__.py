@@ -1,1 +1,0 @@
-"""Skills: instructions that an agent loads when it needs them."""
