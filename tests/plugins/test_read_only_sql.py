@@ -8,9 +8,7 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from appkit.errors import ToolError
-from appkit.plugins.sql import MAX_SQL_CHARS, require_read_only
-from appkit.plugins.sql.classifier import check_read_only
-from appkit.plugins.sql.lexer import Violation, outline
+from appkit.plugins.sql import MAX_SQL_CHARS, Violation, check_read_only, outline, require_read_only
 
 DIALECTS = ("databricks", "postgres")
 
@@ -293,7 +291,7 @@ def test_input_that_makes_a_parser_backtrack_is_read_in_one_pass(expression, dia
 )
 def test_the_verdict_is_the_same_wherever_a_piece_ends(ending, passes, monkeypatch):
     for chars in range(1, 25):
-        monkeypatch.setattr("appkit.plugins.sql.lexer.PIECE_CHARS", chars)
+        monkeypatch.setattr("appkit.plugins.sql.PIECE_CHARS", chars)
         with nullcontext() if passes else pytest.raises(Violation):
             check_read_only(outline(f"SELECT {ending}", "postgres"), "postgres")
 
