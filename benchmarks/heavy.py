@@ -15,8 +15,7 @@ from typing import Any
 import aiohttp
 from yarl import URL
 
-from appkit.client import ApiError, Client
-from appkit.client.chat import Chat, ToolUse
+from appkit.client import ApiError, Chat, Client, ToolUse
 from benchmarks.model import Script
 from benchmarks.process import BenchmarkError
 

@@ -11,9 +11,8 @@ import click
 import structlog
 
 from appkit.cli.common import header_option, model_option, no_agents, root_option, run
-from appkit.client import Client
+from appkit.client import Client, parse_url
 from appkit.client.access import reach
-from appkit.client.connection import parse_url
 from appkit.concurrency.blocking import in_thread
 from appkit.core.settings import env
 from appkit.core.text import printable

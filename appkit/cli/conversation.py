@@ -17,8 +17,7 @@ from prompt_toolkit.input.typeahead import clear_typeahead
 from prompt_toolkit.output import create_output
 
 from appkit.cli.display import Display
-from appkit.client import ApiError, Chat, Client
-from appkit.client.chat import Payload
+from appkit.client import ApiError, Chat, Client, Payload
 from appkit.concurrency.blocking import in_thread
 from appkit.core.files import MAX_FILES, File, file_name
 from appkit.core.messages import FileRef

@@ -7,7 +7,7 @@ from typing import Any
 from rich.console import Console
 from rich.status import Status
 
-from appkit.client.chat import Chat, Payload
+from appkit.client import Chat, Payload
 from appkit.core.text import printable, spelled
 
 ERROR_LINES = 5

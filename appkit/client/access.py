@@ -5,8 +5,7 @@ from collections.abc import Mapping
 
 from yarl import URL
 
-from appkit.client import Client
-from appkit.client.connection import ApiError, Headers
+from appkit.client import ApiError, Client, Headers
 from appkit.core.settings import env
 from appkit.errors import ConfigError
 from appkit.mcp.endpoint import in_apps_domain, is_app_of

@@ -13,9 +13,8 @@ from tempfile import mkdtemp
 import aiohttp
 from yarl import URL
 
-from appkit.client import Client
+from appkit.client import Client, parse_url
 from appkit.client.access import PROBE_SECONDS, reach
-from appkit.client.connection import parse_url
 from appkit.concurrency.blocking import in_thread
 from appkit.core.settings import env
 from appkit.errors import ConfigError

@@ -13,8 +13,7 @@ from itertools import count
 import pytest
 
 from appkit import Agents, Finish, Server, SqliteThreadStore, create_agent, create_app, tool
-from appkit.client import ApiError, Client
-from appkit.client.connection import with_retries
+from appkit.client import ApiError, Client, with_retries
 from appkit.core.events import Text
 from appkit.errors import Unavailable
 from appkit.runtime import recorder
