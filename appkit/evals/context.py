@@ -1,17 +1,23 @@
-"""`t`, the argument of an eval."""
+"""`t`, the argument of an eval, with its assertions, matchers and judges."""
 
+import asyncio
 import inspect
-from collections.abc import Coroutine, Mapping, Sequence
-from typing import Any, NoReturn, TypeVar
+import re
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self, TypeVar
 
+from appkit.concurrency.blocking import in_thread
 from appkit.core.files import File, Given, listed
 from appkit.core.messages import Source
+from appkit.core.settings import env
 from appkit.errors import ConfigError, available, did_you_mean
-from appkit.evals.assertions import AssertionHandle, Match, Matcher, apply, contains, quote
 from appkit.evals.conversation import Approve, EvalConversation
 from appkit.evals.datasets import Row
-from appkit.evals.judges import Judge, JudgeModel, JudgeQuestion
 from appkit.evals.results import Assertion, EvalCall, EvalTurn
+
+if TYPE_CHECKING:
+    from appkit.evals.scorer import Scorer
 
 T = TypeVar("T")
 Pending = Coroutine[Any, Any, T]
@@ -21,6 +27,40 @@ DISPOSITIONS = ("ok", "error", "denied", "expired", "cancelled", "not_run", "unk
 # A denied call counts as made, since it is the eval that kept it from running.
 COUNTS_AS_CALLED = ("ok", "denied")
 
+MAX_QUOTED_CHARS = 200
+
+
+class Match(NamedTuple):
+    passed: bool
+    score: float | None = None
+    detail: str | None = None
+
+
+Matcher = Callable[[Any], Match | bool]
+
+
+class AssertionHandle:
+    def __init__(self, assertion: Assertion) -> None:
+        self._assertion = assertion
+        self._score = float(assertion.passed) if assertion.score is None else assertion.score
+
+    def soft(self) -> Self:
+        """Record a miss without failing the eval, except under `--strict`."""
+        self._assertion.severity = "soft"
+        return self
+
+    def gate(self) -> Self:
+        self._assertion.severity = "gate"
+        return self
+
+    def at_least(self, threshold: float) -> Self:
+        """Pass if the score reaches this. An assertion with no score counts as 1 or 0."""
+        self._assertion.passed = self._score >= threshold
+        return self
+
+    def __bool__(self) -> bool:
+        return self._assertion.passed
+
 
 class Skipped(BaseException):
     """Not an `Exception`, so that an eval's own `except` lets it through."""
@@ -29,7 +69,7 @@ class Skipped(BaseException):
 class EvalContext:
     """What an eval talks to the agent through. A failed assertion is recorded, not raised."""
 
-    def __init__(self, conversation: EvalConversation, judge: JudgeModel, row: Row) -> None:
+    def __init__(self, conversation: EvalConversation, judge: "JudgeModel", row: Row) -> None:
         self.input, self.expected = row
         self.assertions: list[Assertion] = []
         self.judge = Judge(lambda question: self._watch(self._judge(judge, question)))
@@ -52,7 +92,7 @@ class EvalContext:
         tool's name and arguments that says so. The paths in `files` start at the eval's folder.
         """
         if not (isinstance(message, str) and (listed(files) or message)):
-            raise ConfigError(f"t.send needs some text, and got {quote(message)}.")
+            raise ConfigError(f"t.send needs some text, and got {_quote(message)}.")
         if not isinstance(approve, bool) and (
             not callable(approve)
             or inspect.iscoroutinefunction(approve)  # its result would be truthy
@@ -123,7 +163,7 @@ class EvalContext:
         return self._expect(f"notCalledTool({name})", bool(self.turns) and not calls, seen)
 
     def check(self, value: object, matcher: Matcher) -> AssertionHandle:
-        return self._record("check", apply(matcher, value))
+        return self._record("check", _apply(matcher, value))
 
     async def conclude(self) -> None:
         """After the eval's last line, check for anything that would let it pass by accident."""
@@ -147,7 +187,7 @@ class EvalContext:
         if set(states) - {inspect.CORO_CLOSED}:
             raise ConfigError("a call of t.send or t.judge has no `await` before it.")
 
-    async def _judge(self, model: JudgeModel, question: JudgeQuestion) -> AssertionHandle:
+    async def _judge(self, model: "JudgeModel", question: "_JudgeQuestion") -> AssertionHandle:
         if not self.turns:
             raise ConfigError("A judge scores the last reply. Call `await t.send(...)` first.")
         score, rationale = await model.score(question, self.turns[-1].message, self.reply)
@@ -164,9 +204,9 @@ class EvalContext:
         if disposition not in (None, *DISPOSITIONS):
             raise ConfigError(f"There is no disposition {disposition!r}. {available(DISPOSITIONS)}")
         calls, wanted = self._calls(name), (disposition,) if disposition else COUNTS_AS_CALLED
-        found = any(call.disposition in wanted and contains(call.args, args) for call in calls)
+        found = any(call.disposition in wanted and _contains(call.args, args) for call in calls)
         seen = _described(calls) if calls else self._tools_called()
-        return self._expect(label, found, f"expected {quote(args)}; {seen}" if args else seen)
+        return self._expect(label, found, f"expected {_quote(args)}; {seen}" if args else seen)
 
     def _calls(self, name: str) -> list[EvalCall]:
         return [call for turn in self.turns for call in turn.calls if call.name == name]
@@ -186,4 +226,151 @@ class EvalContext:
 
 
 def _described(calls: list[EvalCall]) -> str:
-    return "it was called with " + ", ".join(f"{quote(c.args)} ({c.disposition})" for c in calls)
+    return "it was called with " + ", ".join(f"{_quote(c.args)} ({c.disposition})" for c in calls)
+
+
+# Matchers, for `t.check`.
+
+
+def includes(part: object) -> Matcher:
+    """Text that has this in it, in the same case, or a collection that has it as an item."""
+
+    def match(value: Any) -> Match:
+        if isinstance(value, str) and part == "":
+            raise ConfigError("includes() was given empty text, which every text includes.")
+        return _match(part in value, value, f"to include {_quote(part)}")
+
+    return match
+
+
+def equals(expected: object) -> Matcher:
+    return lambda value: _match(value == expected, value, f"to equal {_quote(expected)}")
+
+
+def matches(pattern: str | re.Pattern[str]) -> Matcher:
+    """Text in which the regular expression is found, anywhere."""
+    regex = re.compile(pattern)
+    if not regex.pattern:
+        raise ConfigError("matches() was given an empty pattern, which every text matches.")
+    return lambda value: _match(bool(regex.search(value)), value, f"to match /{regex.pattern}/")
+
+
+def _apply(matcher: Matcher, value: object) -> Match:
+    match matcher(value) if callable(matcher) else None:
+        case bool(passed):
+            return Match(passed)
+        case Match(passed, score, detail):  # from numpy, say, these are not yet JSON's types
+            return Match(bool(passed), None if score is None else float(score), detail)
+    raise ConfigError(
+        "t.check takes a value and a matcher: includes(...), equals(...), matches(...), or a "
+        "function that returns a bool or a Match."
+    )
+
+
+def _contains(actual: object, expected: object) -> bool:
+    """Objects may have more keys than expected, at any depth. Lists match item by item."""
+    if isinstance(expected, Mapping):
+        return isinstance(actual, Mapping) and all(
+            key in actual and _contains(actual[key], value) for key, value in expected.items()
+        )
+    if isinstance(expected, list | tuple):
+        if not isinstance(actual, list) or len(actual) != len(expected):
+            return False
+        return all(map(_contains, actual, expected))
+    return actual == expected and isinstance(actual, bool) == isinstance(expected, bool)
+
+
+def _quote(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= MAX_QUOTED_CHARS else f"{text[:MAX_QUOTED_CHARS]}…"
+
+
+def _match(passed: bool, value: object, wanted: str) -> Match:
+    return Match(passed, detail=None if passed else f"expected {_quote(value)} {wanted}")
+
+
+# `t.judge`: a model scores the last reply.
+
+
+def is_judge_configured() -> bool:
+    """Whether the run has a judge model, from `--judge-model` or APPKIT_JUDGE_MODEL."""
+    return env("APPKIT_JUDGE_MODEL") is not None
+
+
+class _JudgeQuestion(NamedTuple):
+    name: str
+    variables: Mapping[str, object]  # for the prompt, beside `input` and `output`
+    prompt: tuple[str, Mapping[str, float]] | None = None  # a custom one, and its choices' scores
+
+
+class Judge:
+    """Each score is from 0 to 1, and passes from 0.5 unless `.at_least` says otherwise."""
+
+    def __init__(self, ask: Callable[[_JudgeQuestion], Awaitable[AssertionHandle]]) -> None:
+        self._ask = ask
+
+    def factuality(self, expected: str) -> Awaitable[AssertionHandle]:
+        """How well the reply's facts agree with this reference answer."""
+        return self._ask(
+            _JudgeQuestion("factuality", {"expected": _judged_by("factuality", expected)})
+        )
+
+    def closed_qa(self, criteria: str) -> Awaitable[AssertionHandle]:
+        """Whether the reply meets the criteria."""
+        return self._ask(
+            _JudgeQuestion("closedQA", {"criteria": _judged_by("closed_qa", criteria)})
+        )
+
+    def custom(
+        self,
+        *,
+        name: str,
+        prompt_template: str,
+        choice_scores: Mapping[str, float],
+        expected: object = None,
+    ) -> Awaitable[AssertionHandle]:
+        """The template is Mustache, with `{{input}}`, `{{output}}` and `{{expected}}`."""
+        if not choice_scores or not all(
+            isinstance(choice, str) and 0 <= score <= 1 for choice, score in choice_scores.items()
+        ):
+            raise ConfigError("choice_scores must map each choice, as text, to a score of 0 to 1.")
+        return self._ask(
+            _JudgeQuestion(name, {"expected": expected}, (prompt_template, choice_scores))
+        )
+
+
+class JudgeModel:
+    """Shared by a run's evals. It imports nothing and calls no one until the first question."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._scorer: Scorer | None = None
+        self._loading = asyncio.Lock()
+
+    async def score(
+        self, question: _JudgeQuestion, message: str, reply: str
+    ) -> tuple[float, str | None]:
+        """Ask the judge, and return its score and its rationale."""
+        async with self._loading:
+            self._scorer = self._scorer or await in_thread(self._load)
+        variables = {"input": message, "output": reply, **question.variables}
+        return await self._scorer.score(question.name, question.prompt, variables)
+
+    def _load(self) -> "Scorer":
+        if not (model := env("APPKIT_JUDGE_MODEL")):
+            raise ConfigError(
+                "t.judge needs a model. Pass --judge-model or set APPKIT_JUDGE_MODEL, or guard "
+                "the call with is_judge_configured()."
+            )
+        try:
+            from appkit.evals.scorer import Scorer
+        except ModuleNotFoundError:
+            raise ConfigError('Judges need an extra: pip install ".[judges]" in a clone.') from None
+        return Scorer(model, self._root)
+
+
+def _judged_by(judge: str, value: object) -> object:
+    # A missing expectation, which the model would judge anyway. Pandas makes NaN of one.
+    if value is None or str(value).strip() in ("", "[]", "{}", "nan"):
+        raise ConfigError(f"t.judge.{judge} was given nothing to judge the reply by.")
+    return value

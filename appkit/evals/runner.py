@@ -13,12 +13,11 @@ from appkit.client import Client
 from appkit.concurrency.blocking import in_thread
 from appkit.core.settings import env
 from appkit.errors import AppKitError, ConfigError
-from appkit.evals.context import EvalContext, Skipped
+from appkit.evals.context import EvalContext, JudgeModel, Skipped
 from appkit.evals.conversation import EvalConversation
 from appkit.evals.datasets import Row, read_dataset
 from appkit.evals.definition import Eval
 from appkit.evals.discovery import EvalFile, find_evals, load_config, misnamed_evals
-from appkit.evals.judges import JudgeModel
 from appkit.evals.mlflow_report import start_report
 from appkit.evals.reports import Console
 from appkit.evals.results import Assertion, EvalResult, Skip
