@@ -380,7 +380,8 @@ class TestLakebase:
 
         found = await doctor(**lakebase.environment, APPKIT_DATABASE_URL="sqlite:///threads.db")
 
-        assert says_that(found["lakebase"], "ok", lakebase.role)
+        assert found["lakebase"]["detail"] == f"connected as {lakebase.role}"
+        assert found["lakebase"]["status"] == "ok"
 
 
 async def test_a_classic_experiment_gets_a_warning(doctor):

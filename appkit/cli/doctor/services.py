@@ -98,7 +98,7 @@ async def _lakebase() -> Verdict:
     if (address := PostgresAddress.lakebase()) is None:
         return Verdict("skipped", "no database is attached")
     async with _connected(address) as pool:
-        return Verdict("ok", f"_connected as {await pool.fetchval('SELECT current_user')}")
+        return Verdict("ok", f"connected as {await pool.fetchval('SELECT current_user')}")
 
 
 def mcp_connections(agents: Sequence[RegisteredAgent]) -> "list[McpConnection]":
