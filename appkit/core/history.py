@@ -15,10 +15,6 @@ OUTCOME_UNKNOWN = (
 STEP_BREAK = "\n\n"
 
 
-def result_of(call: ToolCall, output: str, is_error: bool) -> Message:
-    return Message("tool", output, tool_call_id=call.id, is_error=is_error)
-
-
 def spoken(messages: Sequence[Message]) -> list[Message]:
     """Return what the user and their agent said and did, without notes or sub-agents' work."""
     paired = _paired(without_asides(messages))
@@ -42,10 +38,14 @@ def last_agent(messages: Sequence[Message]) -> str | None:
 def for_model(messages: Sequence[Message]) -> list[Message]:
     """Drop system messages, and put exactly one result right after each call."""
     return [
-        m if isinstance(m, Message) else result_of(m, OUTCOME_UNKNOWN, True)
+        m if isinstance(m, Message) else _unknown_result(m)
         for m in _paired(messages)
         if isinstance(m, ToolCall) or m.role != "system"
     ]
+
+
+def _unknown_result(call: ToolCall) -> Message:
+    return Message("tool", OUTCOME_UNKNOWN, tool_call_id=call.id, is_error=True)
 
 
 def _bare(message: Message) -> Message:

@@ -37,5 +37,5 @@ class Recent(Generic[V]):
             self.forget(oldest)
 
 
-class RecentPerThread(threading.local, Recent[V]):
-    """A cache for a module to keep. Each event loop has its own thread, so none needs a lock."""
+class RecentPerLoop(threading.local, Recent[V]):
+    """A cache that a module can keep with no lock, since each event loop gets its own."""

@@ -14,7 +14,7 @@ import msgspec
 
 from appkit.core.messages import Message
 from appkit.core.model import ModelRequest
-from appkit.core.recent import RecentPerThread
+from appkit.core.recent import RecentPerLoop
 from appkit.core.text import to_json, well_formed
 from appkit.core.tools import Toolset
 from appkit.models.decoding import ReplyAssembler
@@ -24,14 +24,13 @@ from appkit.models.schema import narrowed, simplify
 EMPTY_RESULT = "(no output)"
 EMPTY_MESSAGE = "(no input)"
 MAX_NAME_CHARS = 64
-
 MIN_CACHED_MESSAGES = 20  # fewer are encoded in about the time that it takes to look them up
 MAX_CACHED_BYTES = 16 << 20
 CACHE_SECONDS = 900
+
 _ACCEPTED = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
 
 Json = dict[str, Any]
-
 Encode = Callable[[Sequence[Message]], Iterable[Any]]
 
 
@@ -52,7 +51,7 @@ class _Prefix(NamedTuple):
     items: bytes  # their JSON, with commas between
 
 
-_prefixes = RecentPerThread[_Prefix](MAX_CACHED_BYTES, CACHE_SECONDS)
+_prefixes = RecentPerLoop[_Prefix](MAX_CACHED_BYTES, CACHE_SECONDS)
 
 
 def encoded_messages(request: ModelRequest, form: object, encode: Encode) -> list[Any]:

@@ -16,7 +16,6 @@ from appkit.errors import ToolError
 
 Dialect = Literal["databricks", "postgres"]
 
-
 MAX_SQL_CHARS = 100_000
 QUICK_CHARS = 300  # which take half a millisecond at most, and need no thread
 TOKENS_BETWEEN_PAUSES = 500  # about half a millisecond

@@ -62,7 +62,7 @@ STARTED_MEANWHILE = "Another request has just started this conversation. Send yo
 # Whether the turn may start.
 
 
-class Admitted(NamedTuple):
+class _Admitted(NamedTuple):
     turn: Turn  # after the `on_message` hooks
     opened: notes.Opened
     outages: list[Outage]
@@ -71,7 +71,7 @@ class Admitted(NamedTuple):
 
 async def admit(
     turn: Turn, entry: LedgerEntry, agent: RegisteredAgent, services: Services
-) -> Admitted:
+) -> _Admitted:
     """Check access, the daily budget and the request, and run `on_message`. Raises to refuse."""
     caller = turn.caller
     principals = await check_access(agent, caller, services) if agent.restrictions else ()
@@ -108,7 +108,7 @@ async def admit(
         output=turn.output,
         tools=tuple(turn.tools),
     )
-    return Admitted(turn, opened, outages, stop)
+    return _Admitted(turn, opened, outages, stop)
 
 
 async def check_access(
@@ -250,7 +250,7 @@ async def _append(
     await lease.claim(claim, alone=turn.after is not None)
     await clear_thread()
     thread = await _read_thread(turn, ledger)
-    added = [*_closing(thread, lease.entry.agent), *claim.messages]
+    added = [*_closing_messages(thread, lease.entry.agent), *claim.messages]
     earlier = _messages_of(turn, thread)
     await lease.commit(added, ())
     return [*earlier, *added]
@@ -306,7 +306,7 @@ def _is_at_rest(messages: Sequence[Message]) -> bool:
     return not messages or messages[-1].outcome is not None
 
 
-def _closing(thread: Thread, agent: str) -> list[Message]:
+def _closing_messages(thread: Thread, agent: str) -> list[Message]:
     """Make the tool results and the outcome that the thread's last run never stored, if any."""
     found = None if _is_at_rest(thread.messages) else Log.read_unfinished(thread.messages, agent)
     if found is None or found[0].top.has_answered:

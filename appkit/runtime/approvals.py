@@ -11,7 +11,7 @@ from appkit.core.tools import BY_OTHERS_MS, Approval, Tool
 from appkit.errors import InvalidField, ToolError, Unavailable
 from appkit.logs import log
 from appkit.runtime.calls import checked_arguments, parsed
-from appkit.runtime.jobs import Context
+from appkit.runtime.jobs import JobContext
 from appkit.runtime.log import Call
 from appkit.runtime.steps import DENIED, NOBODY_TO_ASK, digest
 from appkit.stores.orders import Order
@@ -21,7 +21,7 @@ NOT_EDITABLE = "args cannot be given: this call's arguments may not be edited"
 _DEFAULT = Approval()
 
 
-def ask(context: Context, call: Call, tool: Tool, attended: bool) -> None:
+def ask(context: JobContext, call: Call, tool: Tool, attended: bool) -> None:
     """Ask for approval, unless the tool's rule waives it or nobody is there to answer."""
     rule, recorder = tool.approval or _DEFAULT, context.recorder
     if (arguments := checked_arguments(context, call, tool)) is None:
@@ -38,7 +38,7 @@ def ask(context: Context, call: Call, tool: Tool, attended: bool) -> None:
         recorder.note(notes.Asked(call.id, new_id(), now_ms() + timeout, *shown, tool.is_personal))
 
 
-def decide(context: Context, order: Order) -> bool:
+def decide(context: JobContext, order: Order) -> bool:
     """Record a decision. Returns False if it is too late, or this sender may not make it.
 
     The route has already checked that the sender is among the approval's `by`.
@@ -70,7 +70,7 @@ def _applies(rule: Approval, call: Call, arguments: dict[str, Any]) -> bool:
         return True
 
 
-def _edited(context: Context, call: Call, text: str) -> dict[str, Any] | None:
+def _edited(context: JobContext, call: Call, text: str) -> dict[str, Any] | None:
     """Validate the approver's arguments. Returns None if they equal the model's."""
     agents = context.agents_of(call.conversation_id)
     tools = agents[-1].prompt_and_tools(context.caller.user_id)[1] if agents else None

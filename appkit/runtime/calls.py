@@ -1,4 +1,4 @@
-"""One call to a tool's function, and the truth about what became of it.
+"""One call to a tool's function, whose result says whether it ran, failed or may have written.
 
 A stopped run gives up most calls at once. It waits for a gated one, until that call's own timeout
 or the end of the process.
@@ -25,7 +25,7 @@ from appkit.errors import HookFailed, InvalidArguments, Refused, ToolError
 from appkit.runtime.delivery import Delivery, stem_of
 from appkit.runtime.failures import report, text_of
 from appkit.runtime.hooking import through_tool_hooks
-from appkit.runtime.jobs import Context, Job
+from appkit.runtime.jobs import Job, JobContext
 from appkit.runtime.log import Call, Log
 from appkit.runtime.recorder import Bookkeeper, result_message
 from appkit.runtime.steps import CANCELLED, NOT_RUN, TIMED_OUT
@@ -36,7 +36,7 @@ WITHHELD = "The tool ran, but its result was withheld."
 
 
 @dataclass(slots=True)
-class Outer:
+class OuterRun:
     """What `run_agent` takes over from the run in whose tool it is called."""
 
     caller: Caller
@@ -47,20 +47,22 @@ class Outer:
     usage: Usage | None = None
 
 
-calling: ContextVar[Outer | None] = ContextVar("calling", default=None)
+calling: ContextVar[OuterRun | None] = ContextVar("calling", default=None)
 
 
-def parsed(context: Context, tool: Tool, args: dict[str, Any]) -> dict[str, Any]:
-    """The function's keyword arguments. Raises `ToolError` if there are none."""
+def parsed(context: JobContext, tool: Tool, args: dict[str, Any]) -> dict[str, Any]:
+    """Return the function's keyword arguments. Raises `ToolError` if `args` are not valid."""
     try:
         return tool.arguments.parse(to_json(args))
     except Exception as error:  # a validator of the user's may raise anything
-        problem = str(error) if isinstance(error, InvalidArguments) else _told(context, tool, error)
+        problem = (
+            str(error) if isinstance(error, InvalidArguments) else _error_text(context, tool, error)
+        )
         raise ToolError(f"Invalid arguments for {tool.name}: {problem}") from None
 
 
-def checked_arguments(context: Context, call: Call, tool: Tool) -> dict[str, Any] | None:
-    """If there are none, the call has been told why."""
+def checked_arguments(context: JobContext, call: Call, tool: Tool) -> dict[str, Any] | None:
+    """Like `parsed`, but invalid arguments become the call's result, and this returns None."""
     try:
         return parsed(context, tool, call.args)
     except ToolError as error:
@@ -74,7 +76,7 @@ def checked_arguments(context: Context, call: Call, tool: Tool) -> dict[str, Any
 class ToolJob(Job):
     def __init__(
         self,
-        context: Context,
+        context: JobContext,
         call: Call,
         tool: Tool,
         arguments: dict[str, Any],
@@ -89,7 +91,9 @@ class ToolJob(Job):
         self._caller = context.caller
         self.span = span.child("TOOL", tool.name, call.args)
         bookkeeper, log = context.recorder.bookkeeper, context.recorder.log
-        self._outer = Outer(self._caller, context.services, bookkeeper, self.span, log.outer or log)
+        self._outer = OuterRun(
+            self._caller, context.services, bookkeeper, self.span, log.outer or log
+        )
         self._was_called = self._started = False
         self._returned: str | None = None
         self._raised: BaseException | None = None
@@ -112,12 +116,13 @@ class ToolJob(Job):
             await self._delivering().store(self._output, ctx.attached if ctx else ())
 
     def record(self, error: BaseException | None) -> None:
-        if self._caller.token:  # a task or a connection that the tool began may keep its context
+        # A task or a connection that the tool began may keep `calling`, so take the token out.
+        if self._caller.token:
             self._outer.caller = replace(self._caller, token=None, may_act_as_app=False)
-        is_left = error and self.given_up == "handed_over" and not self._call.began
+        will_run_again = error and self.given_up == "handed_over" and not self._call.began
         if self._output is not None:  # then only its files failed, which is for the log
             if isinstance(error, Exception):
-                _told(self.context, self._tool, error)
+                _error_text(self.context, self._tool, error)
             error = None
         output, disposition = self._fate(error)
         output = self._shown(output) if error else output
@@ -125,8 +130,8 @@ class ToolJob(Job):
         if self._delivery and not error:
             message = self._delivery.completed(message, self.span)
         self.span.end(output, error=output if error else None)
-        if is_left:
-            return  # whoever takes the run reads again
+        if will_run_again:
+            return  # it only reads, so whoever takes the run up calls it again
         recorder = self.context.recorder
         recorder.add(message)
         if self._tool.gated:  # a crash should not make this result unknown
@@ -142,7 +147,7 @@ class ToolJob(Job):
         try:
             return await self._invoke(arguments)
         except Exception as error:  # so that a hook has only `ToolError` to catch and to screen
-            raise ToolError(_told(self.context, self._tool, error)) from None
+            raise ToolError(_error_text(self.context, self._tool, error)) from None
 
     async def _invoke(self, arguments: dict[str, Any]) -> str:
         function, workers = self._tool.function, self.context.services.workers
@@ -213,7 +218,7 @@ class ToolJob(Job):
         if self._returned is not None:  # and then a hook refused, failed or was stopped
             return WITHHELD if cancelled else f"{WITHHELD} {text_of(error)}", "ok"
         if not cancelled and (self._started or self._hooks):
-            told = _told(self.context, self._tool, error)
+            told = _error_text(self.context, self._tool, error)
             if self._started and self._raised is None and may_write and self._hooks:
                 return f"{told} {OUTCOME_UNKNOWN}", "unknown"  # a hook gave up waiting for it
             return told, "unknown" if in_doubt else "error" if self._started else "not_run"
@@ -227,7 +232,7 @@ class ToolJob(Job):
         return (OUTCOME_UNKNOWN, "unknown") if may_write else (CANCELLED, "cancelled")
 
 
-def _told(context: Context, tool: Tool, error: BaseException) -> str:
+def _error_text(context: JobContext, tool: Tool, error: BaseException) -> str:
     if isinstance(error, ToolError | HookFailed | Refused):
         return text_of(error)
     return report(

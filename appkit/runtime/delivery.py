@@ -26,7 +26,7 @@ from appkit.core.text import to_json
 from appkit.core.tools import Tool
 from appkit.errors import AppKitError, TooLarge
 from appkit.runtime.failures import report, text_of
-from appkit.runtime.jobs import Context
+from appkit.runtime.jobs import JobContext
 from appkit.runtime.log import Call
 
 MAX_TABLE_BYTES = 100 << 20  # of a tool's own table, as CSV
@@ -43,7 +43,7 @@ def stem_of(tool: Tool) -> str:
 
 
 class Delivery:
-    def __init__(self, context: Context, call: Call, tool: Tool, agent_id: str) -> None:
+    def __init__(self, context: JobContext, call: Call, tool: Tool, agent_id: str) -> None:
         self._context, self._call, self._tool, self._agent_id = context, call, tool, agent_id
         self._made: list[Result] = []  # several, if a hook repeats the call
         self._numbers: list[int] = []

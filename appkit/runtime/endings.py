@@ -81,7 +81,7 @@ async def end_broken(
 
 def _with_details(outcome: Outcome, log: Log, events: Iterable[Event]) -> Outcome:
     """Add the model, sources, typed answer and notices to an outcome."""
-    top, found = log.top, _told(events)
+    top, found = log.top, _details_in(events)
     if top.model:
         found["model"] = top.model
     if log.results and (documents := sources.sources_in(log.results)):
@@ -93,22 +93,22 @@ def _with_details(outcome: Outcome, log: Log, events: Iterable[Event]) -> Outcom
     return replace(outcome, **found) if found else outcome
 
 
-def _told(events: Iterable[Event]) -> dict[str, Any]:
-    """Collect what only events have told, because they are deleted soon after a run ends."""
-    told: dict[str, Any] = {}
+def _details_in(events: Iterable[Event]) -> dict[str, Any]:
+    """Collect what only events have said, because they are deleted soon after a run ends."""
+    details: dict[str, Any] = {}
     for event in events:
-        if type(event) not in _TELLING:
+        if type(event) not in _WITH_DETAILS:
             continue
         match event:
             case Notice(text):
-                told["notices"] = *told.get("notices", ()), text
+                details["notices"] = *details.get("notices", ()), text
             case ToolsUnavailable(server, reason):
-                told["unavailable"] = *told.get("unavailable", ()), ServerDown(server, reason)
+                details["unavailable"] = *details.get("unavailable", ()), ServerDown(server, reason)
             case Resumed(attempt):
-                told["resumed"] = attempt
+                details["resumed"] = attempt
             case Trimmed(origin=None):
-                told["trimmed"] = "summarised" if event.summarised else "cut"
-    return told
+                details["trimmed"] = "summarised" if event.summarised else "cut"
+    return details
 
 
-_TELLING = {Notice, ToolsUnavailable, Resumed, Trimmed}
+_WITH_DETAILS = {Notice, ToolsUnavailable, Resumed, Trimmed}

@@ -18,11 +18,11 @@ from appkit.runtime.turn import Services
 
 CLEANUP_SECONDS = 1  # for a job that is given up to tell its own service
 
-Why = Literal["stopped", "timed_out", "handed_over"]
+GiveUpReason = Literal["stopped", "timed_out", "handed_over"]
 
 
 @dataclass(slots=True)
-class Context:
+class JobContext:
     """What a run's jobs share at every depth, so that no sub-agent escapes its user or its log."""
 
     services: Services
@@ -102,11 +102,11 @@ class Job:
     """
 
     conversation_id: str
-    outlasts_stop = False
+    outlasts_stop = False  # if true, a run that is stopped waits for this job to end
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: JobContext) -> None:
         self.context = context
-        self.given_up: Why | None = None
+        self.given_up: GiveUpReason | None = None
         self._timer: asyncio.TimerHandle | None = None
 
     async def perform(self) -> None:
@@ -121,7 +121,7 @@ class Job:
         self._task = asyncio.create_task(self.perform())
         self._task.add_done_callback(self._end)
 
-    def give_up(self, why: Why) -> None:
+    def give_up(self, why: GiveUpReason) -> None:
         if self._on_end and not self.given_up:
             self.given_up = why
             self._task.cancel()

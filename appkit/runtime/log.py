@@ -40,7 +40,7 @@ TRY_AGAIN = (
     "that you were asked for. Repeat no other action.]"
 )
 
-Told = list[tuple[Message, list[Event]]]  # each stored message, with its events
+Replayed = list[tuple[Message, list[Event]]]  # each stored message, with its events
 
 
 class Call(Struct, eq=False):
@@ -154,7 +154,7 @@ class Log:
         self.overtaken = False  # another run has written to the thread since
 
     @classmethod
-    def read(cls, thread: Sequence[Message], stream_id: str) -> "tuple[Log, Told] | None":
+    def read(cls, thread: Sequence[Message], stream_id: str) -> "tuple[Log, Replayed] | None":
         """Rebuild a stored run's log, and the events of each of its messages.
 
         Returns None if the thread has no `Opened` note for the run.
@@ -165,7 +165,9 @@ class Log:
         return None
 
     @classmethod
-    def read_unfinished(cls, thread: Sequence[Message], agent: str) -> "tuple[Log, Told] | None":
+    def read_unfinished(
+        cls, thread: Sequence[Message], agent: str
+    ) -> "tuple[Log, Replayed] | None":
         """Rebuild the thread's last run, if it has no outcome.
 
         This also reads a run without notes, as version 0.1 or a user's own store may leave one.
@@ -182,11 +184,11 @@ class Log:
         note = next(m.note for m in reversed(thread) if m.id == spoken[question_at].id)
         if isinstance(note, Opened):
             return cls.read(thread, note.stream_id)
-        log, told = cls(Opened("", agent), spoken[: question_at + 1])._replay(
+        log, replayed = cls(Opened("", agent), spoken[: question_at + 1])._replay(
             spoken[question_at + 1 :]
         )
         log.note(notes.Began(tuple(log.top.open)))  # without notes, assume that they began
-        return log, told
+        return log, replayed
 
     @property
     def idle_ms(self) -> int:
@@ -275,8 +277,8 @@ class Log:
         call.result = result
         self.results.append(result)
         conversation.messages.append(result)
-        told = conversation.origin, result.disposition, result.files
-        return [ToolReturned(call.id, result.content, result.is_error, *told)]
+        details = conversation.origin, result.disposition, result.files
+        return [ToolReturned(call.id, result.content, result.is_error, *details)]
 
     def _delegated(self, note: notes.Delegated, task: Message) -> None:
         parent = self.conversations[self.calls[note.call_id].conversation_id]
@@ -288,15 +290,15 @@ class Log:
             timed_from=to_ms(task.created_at),
         )
 
-    def _replay(self, later: Sequence[Message]) -> "tuple[Log, Told]":
-        told: Told = []
+    def _replay(self, later: Sequence[Message]) -> "tuple[Log, Replayed]":
+        replayed: Replayed = []
         for message in {m.id: m for m in later}.values():
             if self.outcome or isinstance(message.note, Opened):
                 self.overtaken = self.overtaken or not self.outcome
                 break
             if self._is_own(message):
-                told.append((message, self.apply(message)))
-        return self, told
+                replayed.append((message, self.apply(message)))
+        return self, replayed
 
     def _is_own(self, message: Message) -> bool:
         """Whether a stored message belongs to this run.

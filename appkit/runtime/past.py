@@ -11,7 +11,7 @@ from msgspec import Struct
 from appkit.core import history
 from appkit.core.messages import Message, without_asides
 from appkit.core.notes import Summarised
-from appkit.core.recent import RecentPerThread
+from appkit.core.recent import RecentPerLoop
 from appkit.runtime import window
 
 MIN_KEPT_MESSAGES = 20  # fewer are read in about the time that it takes to look them up
@@ -67,7 +67,7 @@ class Past(Struct, frozen=True):
 
 NO_PAST = Past()
 
-_pasts = RecentPerThread[tuple[Past, int]](MAX_KEPT_CHARS, KEEP_SECONDS)  # with `stored_chars`
+_pasts = RecentPerLoop[tuple[Past, int]](MAX_KEPT_CHARS, KEEP_SECONDS)  # with `stored_chars`
 
 
 def past_of(messages: Sequence[Message]) -> Past:

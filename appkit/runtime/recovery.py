@@ -25,7 +25,7 @@ from appkit.core.history import OUTCOME_UNKNOWN
 from appkit.core.messages import Message, Thread
 from appkit.registry.registry import RegisteredAgent, Registry
 from appkit.runtime.journal import Journal
-from appkit.runtime.log import Log, Told
+from appkit.runtime.log import Log, Replayed
 from appkit.runtime.recorder import message_in
 from appkit.runtime.steps import NOT_RUN
 from appkit.runtime.work import Work
@@ -66,12 +66,12 @@ async def recover(ledger: Ledger, lease: Lease, journal: Journal) -> Recovered |
         newer += more
     lease.copied = len(events := [*known, *newer])
 
-    log, told = found or (Log(notes.Opened(entry.id, entry.agent), []), [])
+    log, replayed = found or (Log(notes.Opened(entry.id, entry.agent), []), [])
     missed: list[Event] = [] if events else [_started(entry)]
     # Each cut gets one `Resumed`. A run that is deferred again and again gets no more.
     if was_cut and (died or not events or not isinstance(events[-1], Resumed)):
         missed.append(Resumed(1 + sum(isinstance(event, Resumed) for event in events)))
-    missed += _untold(log, told, events)
+    missed += _missing_events(log, replayed, events)
 
     stop: notes.Stopped | None = notes.Stopped("interrupted")
     unsaved: list[Message] = []
@@ -132,9 +132,9 @@ async def is_kept_whole(ledger: Ledger, entry: LedgerEntry, log: Log) -> bool:
 
 def replay(entry: LedgerEntry, thread: Thread) -> list[Event] | None:
     """Rebuild the events of a finished run from its thread alone."""
-    log, told = Log.read(thread.messages, entry.id) or (None, [])
+    log, replayed = Log.read(thread.messages, entry.id) or (None, [])
     if log and log.outcome:
-        return [_started(entry), *_untold(log, told, ()), Ended(log.outcome)]
+        return [_started(entry), *_missing_events(log, replayed, ()), Ended(log.outcome)]
     return None
 
 
@@ -148,7 +148,9 @@ def _may_go_on(entry: LedgerEntry, log: Log, cut_ms: int) -> bool:
 # Finding the run in its thread.
 
 
-def _find(entry: LedgerEntry, thread: Sequence[Message], is_first: bool) -> tuple[Log, Told] | None:
+def _find(
+    entry: LedgerEntry, thread: Sequence[Message], is_first: bool
+) -> tuple[Log, Replayed] | None:
     """Find the run in its thread.
 
     A run with no `Opened` note was either still queued behind another, or stored without notes.
@@ -162,7 +164,7 @@ def _find(entry: LedgerEntry, thread: Sequence[Message], is_first: bool) -> tupl
     return _ended(entry, thread)
 
 
-def _ended(entry: LedgerEntry, thread: Sequence[Message]) -> tuple[Log, Told] | None:
+def _ended(entry: LedgerEntry, thread: Sequence[Message]) -> tuple[Log, Replayed] | None:
     """Find a run without notes that died between storing its answer and leaving the ledger."""
     for end, message in enumerate(thread, 1):
         if message.outcome and message.outcome.id == entry.response_id:
@@ -179,19 +181,19 @@ def _started(entry: LedgerEntry) -> Started:
     return Started(entry.id, entry.response_id, entry.agent, entry.thread_id)
 
 
-def _untold(log: Log, told: Told, events: Sequence[Event]) -> list[Event]:
+def _missing_events(log: Log, replayed: Replayed, events: Sequence[Event]) -> list[Event]:
     """Rebuild the events of the messages that were stored after the last of `events`."""
     known = set(map(_identity, events)) - {None}
-    untold: list[Event] = []
-    for message, its_events in told:
+    missing: list[Event] = []
+    for message, its_events in replayed:
         if message.role == "assistant" and message.content:
             origin = log.conversations[message.parent_call_id or ""].origin
-            untold.append(Text(message.content, origin))
+            missing.append(Text(message.content, origin))
         for event in its_events:
-            untold.append(event)
+            missing.append(event)
             if _identity(event) in known:
-                untold.clear()
-    return untold
+                missing.clear()
+    return missing
 
 
 def _identity(event: Event) -> tuple[type, str] | None:

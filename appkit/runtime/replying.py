@@ -39,7 +39,7 @@ from appkit.runtime import window
 from appkit.runtime.admission import refuse_if_day_is_spent
 from appkit.runtime.attachments import READ_TOOL
 from appkit.runtime.failures import report, text_of
-from appkit.runtime.jobs import Context, Job
+from appkit.runtime.jobs import Job, JobContext
 from appkit.runtime.log import Conversation
 from appkit.runtime.model_call import (
     TEXT_AND_THINKING,
@@ -63,7 +63,7 @@ _CUT_SHORT: dict[FinishReason, notes.Reason] = {
 
 class ModelJob(Job):
     def __init__(
-        self, context: Context, conversation: Conversation, agent: RegisteredAgent, span: Span
+        self, context: JobContext, conversation: Conversation, agent: RegisteredAgent, span: Span
     ) -> None:
         super().__init__(context)
         self.conversation_id = conversation.id
@@ -244,7 +244,7 @@ class ModelJob(Job):
 
 
 async def _base_request(
-    context: Context, conversation: Conversation, agent: RegisteredAgent
+    context: JobContext, conversation: Conversation, agent: RegisteredAgent
 ) -> ModelRequest:
     """Build the parts of a request that do not depend on how much history fits.
 
@@ -280,7 +280,7 @@ async def _base_request(
 
 
 async def _instructions(
-    context: Context, conversation: Conversation, agent: RegisteredAgent
+    context: JobContext, conversation: Conversation, agent: RegisteredAgent
 ) -> str:
     """Call the agent's `instructions` function, once a run.
 
@@ -310,7 +310,7 @@ async def _instructions(
     return text
 
 
-async def _briefings(context: Context, agent: RegisteredAgent) -> list[str]:
+async def _briefings(context: JobContext, agent: RegisteredAgent) -> list[str]:
     """Fetch what plugins add to the prompt, such as memories, once a run.
 
     The text is not stored, so a memory that the user deletes leaves no copy.

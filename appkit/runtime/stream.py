@@ -34,7 +34,7 @@ from appkit.runtime.admission import admit, open_log
 from appkit.runtime.approvals import decide
 from appkit.runtime.failures import report, store_call, text_of
 from appkit.runtime.hooking import tell_of_ending
-from appkit.runtime.jobs import Context
+from appkit.runtime.jobs import JobContext
 from appkit.runtime.log import Log
 from appkit.runtime.recorder import Bookkeeper, Recorder
 from appkit.runtime.turn import Services, Turn
@@ -49,8 +49,6 @@ AWAITS_OTHERS = "This thread's run waits for someone else's decision. Cancel it 
 
 _NEEDS_SLOT = steps.CallModel, steps.RunCalls
 
-Life = Coroutine[None, None, None]
-
 
 class Owner:
     """What a stream needs from whoever started it.
@@ -60,7 +58,7 @@ class Owner:
 
     ledger: Ledger | None = None
     bookkeeper: Bookkeeper | None = None  # the outer run's, if a tool started this one
-    log: Log | None = None  # likewise
+    log: Log | None = None  # the outer run's too
     lingering: Lingering | None = None
     draining = False
 
@@ -96,7 +94,7 @@ class Stream:
         self._work: Work | None = None  # from when the run is open until the stream finishes
         self.resting_since: float | None = None  # set while it waits for a person, with no slot
         self._handing_over = False  # the process is ending, so no new job may start
-        self._has_spoken = False
+        self._has_spoken = False  # its first text has been reported to the owner
 
         # How it finished.
         self.done: asyncio.Future[Any] = asyncio.Future()
@@ -166,13 +164,15 @@ class Stream:
 
     # The main loop.
 
-    def begin(self, turn: Turn, agent: RegisteredAgent, streams_ahead: Sequence["Stream"]) -> Life:
+    def begin(
+        self, turn: Turn, agent: RegisteredAgent, streams_ahead: Sequence["Stream"]
+    ) -> Coroutine[None, None, None]:
         """Drive a new run. `streams_ahead` are this process's runs on the same thread."""
         self._token, self._token_at = turn.caller.token, self.arrived_at
         self.is_attended = turn.attended
         return self._run(partial(self._open, turn, agent, streams_ahead))
 
-    def resume(self, registry: Registry) -> Life:
+    def resume(self, registry: Registry) -> Coroutine[None, None, None]:
         """Drive a run that is in the ledger, if nobody else takes it first."""
         self._registry = registry
         self.admitted.set()
@@ -268,7 +268,7 @@ class Stream:
             caller = replace(caller, token=self._token)
         thread_id = entry.thread_id if turn.keep else turn.thread_id
         files = {} if turn.keep else turn.files
-        context = Context.of(services, recorder, caller, thread_id or entry.thread_id, files)
+        context = JobContext.of(services, recorder, caller, thread_id or entry.thread_id, files)
         context.agent = agent
         self._work = work = Work(context, turn.messages, self.is_attended, self.mailbox.poke)
         recorder.emit(Started(entry.id, entry.response_id, agent.id, thread_id))
@@ -309,7 +309,7 @@ class Stream:
         recorder = self._recorder_for(run.log, run.keep)
         if self._work is None:
             caller = Caller(entry.user_id, opened.email, self._token, opened.may_act_as_app)
-            context = Context.of(self._services, recorder, caller, entry.thread_id, {})
+            context = JobContext.of(self._services, recorder, caller, entry.thread_id, {})
             question = history.spoken(run.log.question)
             self._work = Work(context, question, self.is_attended, self.mailbox.poke)
         work, context = self._work, self._work.context
@@ -403,7 +403,7 @@ class Stream:
         if await endings.end_broken(lease, self.journal, outcome, is_stored=work is not None):
             self.is_stranded = False
 
-    def _finish(self) -> Context | None:
+    def _finish(self) -> JobContext | None:
         """Let go of all that the stream holds, and return the run's context if it was opened."""
         # Drop the user's token now, and not when the garbage collector next runs.
         work, self._work, self._token = self._work, None, None

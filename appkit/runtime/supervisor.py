@@ -33,7 +33,7 @@ from appkit.registry.registry import Registry
 from appkit.runtime.admission import STARTED_MEANWHILE
 from appkit.runtime.failures import store_call
 from appkit.runtime.journal import Archive
-from appkit.runtime.stream import STOP_WAIT_SECONDS, Life, Owner, Stream
+from appkit.runtime.stream import STOP_WAIT_SECONDS, Owner, Stream
 from appkit.runtime.turn import Services, Turn, new_entry
 from appkit.runtime.waiting import Lingering, Slot
 from appkit.stores import orders, timing
@@ -260,14 +260,14 @@ class Supervisor(Owner):
             user.permits.release()
         return user
 
-    def _adopt(self, stream: Stream, user: _User, life: Life) -> None:
+    def _adopt(self, stream: Stream, user: _User, driving: Coroutine[None, None, None]) -> None:
         entry = stream.entry
         self.live[entry.id], self._users[entry.user_id] = stream, user
         user.threads.setdefault(entry.thread_id, []).append(stream)
         self.ledger.attend(stream)
         self._registries[stream] = self.registry
         self._registry_users[self.registry] += 1
-        self._spawn(life)
+        self._spawn(driving)
         self.on_start(stream)
 
     def _let_go_of(self, registry: Registry) -> None:

@@ -102,7 +102,7 @@ def turns(messages: Sequence[Message]) -> list[int]:
     return [at for at, m in enumerate(messages) if m.role == "user" and not m.is_aside]
 
 
-def last_turn(messages: Sequence[Message]) -> int:
+def _last_turn(messages: Sequence[Message]) -> int:
     for at in range(len(messages) - 1, 0, -1):
         if messages[at].role == "user" and not messages[at].is_aside:
             return at
@@ -118,7 +118,7 @@ def aged(messages: Sequence[Message]) -> Sequence[Message]:
     A result is cut only when newer ones push it out, so the provider's cache holds until then.
     """
     room, cut = FRESH_RESULT_CHARS, {}
-    for at in range(last_turn(messages) - 1, 0, -1):
+    for at in range(_last_turn(messages) - 1, 0, -1):
         result = messages[at]
         if len(result.content) > LARGE_CHARS and result.role == "tool":
             if _name_of(result, messages[:at]) == LOAD_SKILL:  # it is instructions, not data

@@ -15,7 +15,7 @@ from appkit.runtime import approvals, steps
 from appkit.runtime.calls import ToolJob, checked_arguments
 from appkit.runtime.failures import text_of
 from appkit.runtime.hooking import screened
-from appkit.runtime.jobs import Context, Job, Why
+from appkit.runtime.jobs import GiveUpReason, Job, JobContext
 from appkit.runtime.log import Call
 from appkit.runtime.recorder import message_in
 from appkit.runtime.replying import ModelJob
@@ -27,7 +27,7 @@ class Work:
 
     def __init__(
         self,
-        context: Context,
+        context: JobContext,
         question: Sequence[Message],
         attended: bool,
         on_change: Callable[[], None],
@@ -87,7 +87,7 @@ class Work:
             if stop.call_id in lineage and not job.outlasts_stop:
                 job.give_up("stopped")
 
-    def give_up(self, why: Why) -> None:
+    def give_up(self, why: GiveUpReason) -> None:
         for job in self.jobs.values():
             job.give_up(why)
 
@@ -153,7 +153,7 @@ class Work:
         return self._spans[conversation_id][-1]
 
 
-def _open_conversation(context: Context, call: Call, agent_id: str, task: str) -> None:
+def _open_conversation(context: JobContext, call: Call, agent_id: str, task: str) -> None:
     """Give a sub-agent its task. The `Delegated` note starts its conversation in the log."""
     note, task = notes.Delegated(call.id, agent_id), task if task.strip() else "(no input)"
     context.recorder.add(message_in(call.id, "user", task, note=note))
@@ -163,7 +163,7 @@ class _ScreeningJob(Job):
     """Passes a task through the sub-agent's own `on_message` hooks, then delegates it."""
 
     def __init__(
-        self, context: Context, call: Call, agent_id: str, task: str, hooks: Sequence[Hooks]
+        self, context: JobContext, call: Call, agent_id: str, task: str, hooks: Sequence[Hooks]
     ) -> None:
         super().__init__(context)
         self.conversation_id = call.conversation_id

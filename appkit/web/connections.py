@@ -23,7 +23,7 @@ class Door:
     """
 
     def __init__(self, new_handler: Callable[[], asyncio.Protocol]) -> None:
-        self.arrivals, self.departures = _Turns(), _Turns()
+        self.arrivals, self.departures = _Pacer(), _Pacer()
         self.open: set[asyncio.Transport] = set()
         self._new_handler = new_handler
 
@@ -45,7 +45,7 @@ class Door:
                         transport.abort()
 
 
-class _Turns:
+class _Pacer:
     """Starts one thing in each round of the event loop, and spreads a burst out with rests.
 
     Most of a request's work comes after its first round, and that of a burst would pile up there.
@@ -86,7 +86,7 @@ class _Turns:
 
 
 class _Connection(asyncio.Protocol):
-    """Passes all on to aiohttp's handler, but the first bytes and the last word wait their turn."""
+    """Passes all on to aiohttp's handler. Only the first bytes and the closing are paced."""
 
     def __init__(self, door: Door, handler: asyncio.Protocol) -> None:
         self._door, self._handler, self._is_new = door, handler, True

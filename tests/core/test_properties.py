@@ -8,7 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from appkit import Message
-from appkit.core import history
 from appkit.core.messages import ToolCall
 from appkit.core.tools import Toolset
 from appkit.errors import DefinitionError
@@ -114,7 +113,8 @@ def test_trimming_keeps_calls_with_results_and_the_last_question(turns, budget):
             made = tuple(ToolCall(f"{len(messages)}.{i}", "f", {}) for i in range(len(sizes)))
             messages.append(Message("assistant", "", tool_calls=made))
             messages += [
-                history.result_of(c, "x" * n, False) for c, n in zip(made, sizes, strict=True)
+                Message("tool", "x" * n, tool_call_id=c.id)
+                for c, n in zip(made, sizes, strict=True)
             ]
 
     kept = window.fit(messages, budget, Toolset())
