@@ -36,6 +36,16 @@ async def give_way() -> None:
     loop.call_soon(rest)
 
 
+@asynccontextmanager
+async def apart(size: int) -> AsyncIterator[None]:
+    """If `size` is large, part a block from the heavy work that comes before and after it."""
+    if size > LARGE_BYTES:
+        await give_way()
+    yield
+    if size > LARGE_BYTES:
+        await give_way()
+
+
 async def rest_after(work: Awaitable[None]) -> None:
     """Wait for heavy work that is done off the loop, and then as long again.
 

@@ -20,7 +20,7 @@ import msgspec
 from aiohttp.abc import ResolveResult
 from msgspec import Raw
 
-from appkit.concurrency.pacing import LARGE_BYTES, give_way
+from appkit.concurrency.pacing import LARGE_BYTES, apart, give_way
 from appkit.errors import ConfigError, WorkspaceError
 from appkit.mcp.endpoint import Endpoint
 from appkit.mcp.large_replies import MAX_REPLY_BYTES, TOO_LARGE, EventLines, lightened
@@ -196,13 +196,10 @@ class Transport(httpx2.AsyncBaseTransport):
             body = await http.read_up_to(response, limit)
         if status >= 300:
             return self._refused(response, body)
-        if is_large := len(body) > LARGE_BYTES:
-            await give_way()
         if len(body) > MAX_REPLY_BYTES or not exchange.count(body):
             return _error(status, -32603, TOO_LARGE)
-        content = exchange.keep(lightened(body, exchange.schemas), response)
-        if is_large:  # what is left of it is parsed next
-            await give_way()
+        async with apart(len(body)):
+            content = exchange.keep(lightened(body, exchange.schemas), response)
         return httpx2.Response(status, headers=headers, content=content)
 
     def _refused(self, response: aiohttp.ClientResponse, body: bytes) -> httpx2.Response:

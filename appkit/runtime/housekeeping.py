@@ -2,15 +2,14 @@
 
 from contextlib import suppress
 
-from appkit.concurrency.pacing import give_way
-from appkit.core.messages import Thread, ThreadSummary, now_ms, timestamp
+from appkit.core.messages import ThreadSummary, now_ms, timestamp
 from appkit.errors import StoreError
 from appkit.logs import log
 from appkit.runtime.failures import store_call
 from appkit.runtime.runs import Runs
 from appkit.stores.books import DAY_MS
 from appkit.stores.orders import Order
-from appkit.stores.quota import weight
+from appkit.stores.quota import weigh
 
 BATCH = 100
 RETENTION_PAUSE_SECONDS = 6 * 3600
@@ -26,7 +25,7 @@ async def delete_thread(runs: Runs, thread_id: str, user_id: str) -> bool:
             await runs.supervisor.tell(on_it[0].id, Order("interrupted"))
             del on_it[0]
         if thread := await runs.thread(thread_id, user_id):
-            size = await _weight(thread)
+            size = await weigh(thread.messages)
     deleted = await store_call(ledger.delete(user_id, thread_id, size))
     await runs.supervisor.interrupt(on_it)  # those that had to read it in order to stop
     return deleted
@@ -64,13 +63,8 @@ async def _delete_if_idle(runs: Runs, seen: ThreadSummary) -> bool:
     with suppress(StoreError):  # it has been logged, and must not shield the others
         thread = await runs.thread(seen.id, seen.user_id)
         if thread and thread.updated_at == seen.updated_at:
-            size = await _weight(thread)
+            size = await weigh(thread.messages)
             return await store_call(
                 runs.supervisor.ledger.delete(seen.user_id, seen.id, size, seen)
             )
     return False
-
-
-async def _weight(thread: Thread) -> int:
-    await give_way()  # since all of it is encoded again
-    return weight(thread.messages)

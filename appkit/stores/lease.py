@@ -35,7 +35,7 @@ from appkit.stores import timing
 from appkit.stores.branches import in_pieces
 from appkit.stores.database import Database, Dialect, Statement, Unmet, may, must
 from appkit.stores.files import linking, sharing
-from appkit.stores.quota import STORED, Quota, StorageFull, weight
+from appkit.stores.quota import STORED, Quota, StorageFull, weigh
 from appkit.stores.sql import JoinedWrite, joining
 
 MAX_WAITING_PER_USER = 100
@@ -144,7 +144,7 @@ class Lease:
             await self._store.create(new)
             if files := self._file_links(new.messages):
                 await self._database.write(*files)
-            self._quota.add(self.entry.user_id, weight(new.messages))
+            self._quota.add(self.entry.user_id, await weigh(new.messages))
 
     async def claim_and_append(self, claim: Claim, seen: Thread) -> None:
         """Add a new run to the ledger and its messages to the thread, in one commit.
@@ -211,6 +211,7 @@ class Lease:
         statements = [self._update_row(mark, move), *books, *self._file_links(messages)]
         if journal:
             statements.append(journal)
+        size = await weigh(messages)
         give_up_at, failures = time.monotonic() + timing.RETRY_SECONDS * patience, 0
         while True:
             try:
@@ -235,8 +236,8 @@ class Lease:
                 failures += 1
         self.entry.mark, self.copied = mark, max(self.copied, upto)
         self.held = not self._lets_go(move)
-        if messages:
-            self._quota.add(self.entry.user_id, weight(messages))
+        if size:
+            self._quota.add(self.entry.user_id, size)
 
     async def withdraw(self) -> None:
         """Forget the key of a run that never stored its message, so that it can be sent again."""
@@ -315,7 +316,7 @@ class Lease:
 
         `write` stores the messages `written` in the same transaction.
         """
-        entry, size = self.entry, weight(claim.messages)
+        entry, size = self.entry, await weigh(claim.messages)
         who = entry.user_id, entry.thread_id, entry.id, entry.agent
         if claim.key:
             guards.insert(0, must(_USE_KEY, *who, *claim.key, now_ms()))
@@ -334,7 +335,7 @@ class Lease:
         self.held, self.in_doubt = True, False
         if written:
             is_all = len(written) == len(claim.messages)
-            self._quota.add(entry.user_id, size if is_all else weight(written))
+            self._quota.add(entry.user_id, size if is_all else await weigh(written))
 
     async def _limit_reached(self, claim: Claim, room: int) -> Exception:
         query = f"SELECT {_WAITING}, {STORED} {_ON_OTHER_THREADS}"

@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable, Sequence
 import msgspec
 
 from appkit.concurrency.chores import Chore
+from appkit.concurrency.pacing import give_way
 from appkit.core.messages import Message
 from appkit.core.store import ThreadStore, all_threads
 from appkit.errors import TooLarge
@@ -20,6 +21,7 @@ from appkit.stores.database import Database, Statement, may, must
 
 RECOUNT_SECONDS = 600
 MAX_RECOUNTED = 10_000
+WEIGHED_AT_ONCE = 1 << 20  # bytes
 
 STORED = "COALESCE((SELECT bytes FROM stored_bytes WHERE user_id = $1), 0)"
 _SET = """INSERT INTO stored_bytes VALUES ($1, CAST($2 AS BIGINT))
@@ -40,8 +42,15 @@ class StorageFull(TooLarge):
         )
 
 
-def weight(messages: Sequence[Message]) -> int:
-    return sum(map(len, map(msgspec.json.encode, messages)))
+async def weigh(messages: Sequence[Message]) -> int:
+    """Count the bytes that messages take in a store. A long thread is encoded in several goes."""
+    total, pause_at = 0, WEIGHED_AT_ONCE
+    for message in messages:
+        if total > pause_at:
+            await give_way()
+            pause_at = total + WEIGHED_AT_ONCE
+        total += len(msgspec.json.encode(message))
+    return total
 
 
 class Quota:
@@ -78,7 +87,7 @@ class Quota:
         if len(self._recounted) > MAX_RECOUNTED:
             self._recounted.popitem(last=False)
         await self._tidy(user_id)
-        total = sum([weight(t.messages) async for t in all_threads(self._store, user_id)])
+        total = sum([await weigh(t.messages) async for t in all_threads(self._store, user_id)])
         await self._database.write(
             may(_SET, user_id, total - self.unwritten[user_id]), may(_ADD_FILES, user_id)
         )

@@ -8,7 +8,7 @@ import msgspec
 from aiohttp import web
 from aiohttp_sse import EventSourceResponse
 
-from appkit.concurrency.pacing import LARGE_BYTES, give_way
+from appkit.concurrency.pacing import apart
 from appkit.core.events import Ended, Event, Resumed
 from appkit.errors import TooMany
 from appkit.runtime.runs import RunReader
@@ -153,8 +153,5 @@ async def _relay_data(run: RunReader, encoder: DataEncoder, response: web.Stream
 
 
 async def _write_much(response: web.StreamResponse, frames: bytes) -> None:
-    if is_large := len(frames) > LARGE_BYTES:
-        await give_way()
-    await response.write(frames)
-    if is_large:
-        await give_way()
+    async with apart(len(frames)):
+        await response.write(frames)
