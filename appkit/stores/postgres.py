@@ -28,6 +28,12 @@ OPERATION_SECONDS = CONNECT_SECONDS + 5
 VACUUM_SECONDS = 3600
 # SQLSTATE classes that blame the statement (its data, a constraint, its rights), not the service.
 _NO_OUTAGE = ("22", "23", "42")
+_ADVICE = {  # by the SQLSTATE that stopped start-up
+    "28P01": "Check the user and password in {setting}.",
+    "3D000": "Create it, or name another in {setting}.",
+    "42501": "Check {setting}, and that the role owns the schema {schema} or may create it.",
+    "42704": "Take it out of {setting}: the driver, asyncpg, lacks some of libpq's options.",
+}
 
 
 class PostgresThreadStore(SqlThreadStore):
@@ -52,9 +58,9 @@ class PostgresThreadStore(SqlThreadStore):
             if isinstance(error, ConfigError):
                 raise
             setting = "APPKIT_DATABASE_URL" if self._url else "the attached Lakebase (PGHOST)"
+            advice = _advice(error).format(setting=setting, schema=schema)
             raise ConfigError(
-                f"Cannot keep threads in PostgreSQL: {describe(error)}. Check {setting}, and that "
-                f"the role owns the schema {schema} or may create it."
+                f"Cannot keep threads in PostgreSQL: {describe(error)}. {advice}"
             ) from None
         # Or a first turn that meets our background work would have to connect. Failing is harmless.
         opening = (self._postgres.write(may("SELECT")) for _ in range(OPENED_AT_START))
@@ -70,6 +76,13 @@ def schema_for(url: str | None) -> str:
     """On Lakebase a schema is its creator's alone, so apps and developers get one each."""
     app = None if url else env("DATABRICKS_APP_NAME")
     return f"appkit_{re.sub('[^a-z0-9]', '_', app.lower())}" if app else "appkit"
+
+
+async def check_suits_threads(database: "Connection | Pool") -> None:
+    if (encoding := await database.fetchval("SHOW server_encoding")) != "UTF8":
+        raise ConfigError(f"The thread database is encoded as {encoding}. Create one in UTF8.")
+    if await database.fetchval("SHOW transaction_read_only") == "on":
+        raise ConfigError("The thread database is read-only. If it is a replica, name its primary.")
 
 
 class Postgres:
@@ -129,11 +142,7 @@ class Postgres:
 
     async def migrate(self, schema: str) -> None:
         async with self._connection(self._pool) as connection:
-            encoding = await connection.fetchval("SHOW server_encoding")
-            if encoding != "UTF8":
-                raise ConfigError(
-                    f"The thread database is encoded as {encoding}. Create one in UTF8."
-                )
+            await check_suits_threads(connection)
             await connection.execute("BEGIN")
             await connection.execute("SELECT pg_advisory_xact_lock(hashtext($1), 0)", schema)
             # IF NOT EXISTS needs the right to create it, even where an administrator already has.
@@ -226,7 +235,20 @@ def _as_text(statement: Statement, data: list[bytes | None]) -> list[str | None]
 
 
 def describe(error: BaseException) -> str:
-    cause = error.__cause__ if isinstance(error, Unavailable) and error.__cause__ else error
+    cause = _cause_of(error)
     if isinstance(cause, ValueError):  # the driver quotes what it cannot read: maybe the password
         return "the address is not like postgresql://user:password@host:port/database"
     return str(cause) or type(cause).__name__
+
+
+def _advice(error: BaseException) -> str:
+    cause = _cause_of(error)
+    if isinstance(cause, ValueError):
+        return "Check {setting}, and percent-encode any of @ : / ? # % in its password."
+    if isinstance(cause, OSError):
+        return "Check the host and port in {setting}, and that the server is running."
+    return _ADVICE.get(getattr(cause, "sqlstate", ""), "Check {setting}.")
+
+
+def _cause_of(error: BaseException) -> BaseException:
+    return error.__cause__ if isinstance(error, Unavailable) and error.__cause__ else error

@@ -341,6 +341,26 @@ async def test_postgresql_is_read_and_not_set_up(doctor, postgres, database_url)
     assert says_that((await doctor(APPKIT_DATABASE_URL=database_url))["store"], "ok", "at version")
 
 
+@pytest.mark.parametrize(
+    ("making", "problem"),
+    [
+        (["CREATE DATABASE {} ENCODING LATIN1 LOCALE 'C' TEMPLATE template0"], "as LATIN1"),
+        (
+            ["CREATE DATABASE {}", "ALTER DATABASE {} SET default_transaction_read_only = on"],
+            "is read-only",
+        ),
+    ],
+)
+async def test_a_database_that_serve_would_refuse_fails(doctor, postgres, making, problem):
+    name = f"unfit_{len(making)}"
+    for statement in making:
+        postgres.sql(statement.format(name))
+
+    found = await doctor(APPKIT_DATABASE_URL=postgres.url(name))
+
+    assert says_that(found["store"], "failed", problem)
+
+
 async def test_a_store_of_the_users_is_left_closed(project, doctor):
     server = """
         from appkit import Agents, MemoryThreadStore, create_app

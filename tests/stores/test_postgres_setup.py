@@ -38,8 +38,14 @@ async def test_instances_that_start_together_migrate_once(postgres):
 @pytest.mark.parametrize(
     ("url", "problem"),
     [
-        ("postgresql://nobody:hunter2@127.0.0.1:{port}/postgres", "authentication failed"),
-        ("postgres://postgres:hunter2@127.0.0.1:{port}/missing", '"missing" does not exist'),
+        ("postgresql://nobody:hunter2@127.0.0.1:{port}/postgres", "failed.*user and password"),
+        ("postgresql://me:hunter2@127.0.0.1:1/postgres", "host and port.*server is running"),
+        ("postgresql://me:hunter2/x#y@127.0.0.1:{port}/postgres", "percent-encode"),
+        ("postgresql://postgres@127.0.0.1:{port}/postgres?keepalives=1", '"keepalives". Take it'),
+        (
+            "postgres://postgres:hunter2@127.0.0.1:{port}/missing",
+            '"missing" does not exist. Create',
+        ),
         ("postgresql://127.0.0.1:hunter2/postgres", "is not like postgresql://user"),
         ("mysql://me:hunter2@127.0.0.1/db", "must start with sqlite:/// or postgresql://"),
     ],

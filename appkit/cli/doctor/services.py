@@ -21,7 +21,7 @@ from appkit.plugins.lakebase import LAKEBASE_VARIABLES, Lakebase
 from appkit.registry.options import AgentOptions, skills_volume
 from appkit.registry.registry import RegisteredAgent
 from appkit.stores.choose import default_store
-from appkit.stores.postgres import schema_for
+from appkit.stores.postgres import check_suits_threads, schema_for
 from appkit.stores.schema import check_version
 from appkit.stores.sqlite import SqliteThreadStore
 from appkit.tracing.tracking import TrackingServer
@@ -68,7 +68,7 @@ def toolkit_checks(app: App, options: AgentOptions) -> Iterator[Check]:
                 fix = "Check the space's id, and that you have CAN RUN on it."
                 yield Check("genie", space, partial(_genie, space), fix, True)
         elif isinstance(plugin, Lakebase) and plugin.exposed:
-            fix = f"Check {', '.join(LAKEBASE_VARIABLES)}, and that you have a role there."
+            fix = f"Check {', '.join(LAKEBASE_VARIABLES)} or PGPASSWORD, and your role there."
             yield Check("lakebase", "", _lakebase, fix, bool(env("LAKEBASE_ENDPOINT")))
     if volume := skills_volume(options):
         yield _volume_check(volume)
@@ -185,6 +185,7 @@ def _sqlite_version(path: Path) -> int | None:
 
 async def _postgres_version(address: PostgresAddress, schema: str) -> int | None:
     async with _connected(address) as pool:
+        await check_suits_threads(pool)
         if not await pool.fetchval(HAS_RIGHTS, schema):
             raise ConfigError(f"The role must own the schema {schema}, or be allowed to create it.")
         table = f"{schema}.schema_version"
