@@ -1,9 +1,11 @@
 """What the commands have in common."""
 
 import asyncio
+import os
 import re
 import sys
 from collections.abc import Coroutine
+from difflib import get_close_matches
 from io import StringIO
 from itertools import chain
 from pathlib import Path
@@ -20,13 +22,24 @@ from appkit.registry.registry import RegisteredAgent, Registry
 
 T = TypeVar("T")
 
+_VARIABLES = [f"APPKIT_{n}" for n in ("API_KEY", "DATABASE_URL", "ENV", "JUDGE_MODEL", "MODEL")]
 _HEADER = re.compile(r"\s*([\w!#$%&'*+.^`|~-]+)\s*:([^\x00-\x1f\x7f]*)", re.ASCII)
 
 
 def _enter_project(ctx: click.Context, option: click.Parameter, root: Path) -> Path:
     if (path := root / ".env").is_file():
         _load_env(path)
+    _warn_of_misspelt_variables()
     return root
+
+
+def _warn_of_misspelt_variables() -> None:
+    """A misspelt APPKIT_DATABASE_URL would quietly leave threads in a local file."""
+    unset = [name for name in _VARIABLES if name not in os.environ]
+    for name in os.environ:
+        if name.upper().startswith("APPKIT") and name not in _VARIABLES:
+            for meant in get_close_matches(name.upper(), unset, n=1, cutoff=0.8):
+                click.echo(f"Warning: {name} has no effect. Did you mean {meant}?", err=True)
 
 
 def _load_env(path: Path) -> None:

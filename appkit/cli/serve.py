@@ -17,6 +17,7 @@ from appkit.cli.common import describe, model_option, no_agents, root_option, ru
 from appkit.core.messages import Message
 from appkit.core.model import ModelRequest, members_of
 from appkit.core.settings import Settings
+from appkit.core.store import ThreadStore
 from appkit.core.tools import Toolset
 from appkit.errors import ModelError
 from appkit.logs import log
@@ -28,6 +29,8 @@ from appkit.registry.prompt import todays_date
 from appkit.registry.registry import RegisteredAgent, Registry
 from appkit.runtime.replying import ANSWER_BY_CALL
 from appkit.runtime.supervisor import DRAIN_SECONDS
+from appkit.stores.postgres import PostgresThreadStore
+from appkit.stores.sqlite import SqliteThreadStore
 from appkit.web.identity import ApiKey
 
 EXIT_SECONDS = 14.5  # Databricks Apps kills the process 15 s after SIGTERM
@@ -76,9 +79,16 @@ def _announce(app: App, server: Server) -> None:
         supervisor = app.agents.supervisor
         gate = supervisor.services.approval.require_for_destructive
         click.echo(describe(supervisor.registry, gate) or no_agents(app.settings.root))
+        click.echo(f"Threads are kept in {_place_of(supervisor.ledger.store)}")
     if isinstance(server.identity, ApiKey) and server.identity.made_up:
         click.echo(f"API key (set APPKIT_API_KEY to choose one): {server.identity.key}")
     click.echo(f"Serving on {app.url}")
+
+
+def _place_of(store: ThreadStore) -> str:
+    if isinstance(store, SqliteThreadStore):
+        return str(store.path)
+    return "PostgreSQL" if isinstance(store, PostgresThreadStore) else "the app's own thread_store"
 
 
 def _on_signal() -> asyncio.Event:

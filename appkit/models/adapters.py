@@ -147,6 +147,8 @@ def adapter_for(model: str, root: Path) -> Adapter:
 @lru_cache(maxsize=256)
 def _adapter(model: str, root: Path, *environment: object) -> Adapter:
     scheme, _, name = model.strip().partition(":")
+    if ", " in model and scheme != "local":
+        raise ConfigError(f"'{model}' is not one model's name. For fallbacks, write a list: [a, b]")
     if scheme == "openai" and name:
         return OpenAIAdapter(name.strip())
     if scheme == "local":

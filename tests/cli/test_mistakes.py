@@ -40,6 +40,23 @@ async def test_a_broken_env_file_stops_the_command_and_is_not_quoted(project, co
     assert "hush" not in err and "Traceback" not in err
 
 
+async def test_a_misspelt_variable_is_named_and_one_of_the_users_own_is_not(project):
+    write(project, {".env": "APPKIT_DATABASE_URI=postgresql://hush\nAPPKIT_THEME=dark"})
+
+    code, _, err = await cli("check", cwd=project)
+
+    said = "Warning: APPKIT_DATABASE_URI has no effect. Did you mean APPKIT_DATABASE_URL?\n"
+    assert (code, err) == (0, said)
+
+
+async def test_fallbacks_without_brackets_are_refused(project):
+    write(project, {"server/agents/two/agent.md": "---\nmodel: openai:a, openai:b\n---\nHelp."})
+
+    code, _, err = await cli("check", cwd=project)
+
+    assert code == 1 and "two/agent.md" in err and "write a list" in err
+
+
 async def test_running_the_server_file_says_how_to_serve(tmp_path):
     await cli("init", ".", cwd=tmp_path)
 

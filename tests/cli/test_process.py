@@ -63,6 +63,7 @@ async def test_an_answer_that_was_sent_survives_a_kill_with_its_signatures(proje
         "  model      databricks-gemini-3-pro",
         "  tools      pay (needs approval)",
     ]
+    assert f"Threads are kept in {project / '.appkit/threads.db'}\n" in server.banner
 
 
 async def test_sigterm_lets_runs_finish_then_hands_the_rest_over(project, models, http):
