@@ -127,7 +127,8 @@ class HttpAdapter:
         unanswered = "broke off its answer" if begun else "could not be reached"
         what = {0: unanswered, 200: "failed"}.get(refusal.status, f"answered {refusal.status}")
         start, advice = f"Model '{self.name}' {what}", route.endpoint.advice(refusal)
-        text = summary = f"{start}: {refusal.message} {advice}".strip()
+        stop = "." if advice and refusal.message[-1:].isalnum() else ""
+        text = summary = f"{start}: {refusal.message}{stop} {advice}".strip()
         if refusal.status:  # the words are the service's, and may quote the conversation
             code = f" ({refusal.code})" if re.fullmatch(r"[\w.-]{1,64}", refusal.code) else ""
             summary = f"{start}{code}. {advice}".strip()

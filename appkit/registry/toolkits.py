@@ -12,6 +12,15 @@ from appkit.errors import ConfigError, available
 from appkit.logs import log
 from appkit.mcp.managed import server_for_record
 
+_OR_BY_DEFAULT = "Add it to plugins=[...] or, in a project with no server/server.py, "
+_HOW_TO_ADD = {
+    "analytics": f"{_OR_BY_DEFAULT}set DATABRICKS_WAREHOUSE_ID.",
+    "charts": f"{_OR_BY_DEFAULT}install the extra [charts].",
+    "files": f"{_OR_BY_DEFAULT}set DATABRICKS_VOLUME_<KEY>.",
+    "genie": f"{_OR_BY_DEFAULT}set DATABRICKS_GENIE_SPACE_ID.",
+    "lakebase": "Add Lakebase(expose_as_agent_tool=...) to plugins=[...] in server/server.py.",
+}
+
 
 class Plugins:
     """The argument of `tools=lambda plugins:`. A plugin is an attribute of it, or an item."""
@@ -21,11 +30,8 @@ class Plugins:
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._plugins:
-            raise ConfigError(
-                f"no plugin '{name}'. Add it to plugins=[...] or, in a project with no "
-                f"server/server.py, set its variables (for charts, install the extra). "
-                f"{available(self._plugins)}"
-            )
+            advice = _HOW_TO_ADD.get(name, "Add it to plugins=[...].")
+            raise ConfigError(f"no plugin '{name}'. {advice} {available(self._plugins)}")
         plugin = self._plugins[name]
         return plugin if hasattr(plugin, "toolkit") else _WithToolkit(plugin)
 

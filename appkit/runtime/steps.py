@@ -160,7 +160,8 @@ class _Walk:
         if conversation.consulting:
             return Write(notes.Stopped("interrupted", call_id=conversation.id))
         if len(conversation.rejections) > MAX_REJECTIONS:
-            error = f"{NO_VALID_ANSWER} The last: {conversation.rejections[-1].problem}"
+            problems = dict.fromkeys(rejection.problem for rejection in conversation.rejections)
+            error = f"{NO_VALID_ANSWER} What was wrong: {' Then: '.join(problems)}"
             return Write(notes.Stopped(None, error, conversation.id, NO_VALID_ANSWER))
         if agent is None:
             return Defer()

@@ -129,7 +129,9 @@ async def test_a_faulty_entry_stops_start_up_at_its_line(in_markdown, entry, wor
 
 
 async def test_a_missing_plugin_in_code_stops_start_up(in_code):
-    with pytest.raises(ConfigError, match=r"no plugin 'lakebase'.*Available: analytics"):
+    with pytest.raises(
+        ConfigError, match=r"no plugin 'lakebase'.*expose_as_agent_tool.*: analytics"
+    ):
         await in_code(lambda plugins: plugins.lakebase.toolkit())
 
 

@@ -149,10 +149,19 @@ async def test_an_invalid_answer_goes_back_twice_at_most(serve, wrong, reason):
     assert (mended.text, mended.tool_calls) == ('{"x":3}', [])
     assert reason in agent.model.requests[1].messages[-1].content
     assert [m.content for m in agent.model.requests[3].messages] == ["Go", '{"x":3}', "Again"]
-    assert failed.error.startswith("The model gave no valid answer in 3 tries. The last: ")
+    assert failed.error.startswith("The model gave no valid answer in 3 tries. What was wrong: ")
     assert reason in failed.error and (failed.text, failed.status) == ("", "failed")
     assert "appkit.output" not in kinds(failed)
     agent.model.assert_done()
+
+
+async def test_giving_up_in_prose_does_not_hide_the_bad_field(serve):
+    client = await serve(typed(Point, answer('{"x": "left"}'), "I cannot.", "I cannot."))
+
+    failed = await client.ask("Go")
+
+    bad_field, prose = failed.error.split(" Then: ")
+    assert "x: Expected `int`" in bad_field and "not JSON" in prose
 
 
 async def test_chat_shows_only_the_answer_and_stores_it_on_the_outcome(serve):
