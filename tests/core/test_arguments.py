@@ -16,13 +16,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from appkit import ConfigError, RequestedCall, create_agent, mcp_server, tool
+from appkit import ConfigError, RequestedCall, create_agent, mcp_server, run_agent, tool
 from appkit.core.arguments.json_schema import matcher
 from appkit.core.arguments.parsing import InvalidArguments, from_schema, read_arguments
 from appkit.core.arguments.shape import Shape
 from appkit.core.output import output_of
 from appkit.core.text import to_json
-from appkit.testing import ScriptedModel
+from appkit.testing import ScriptedModel, call
 from tests.standin.mcp import Mcp
 
 BACKTRACKS = r"^([A-Za-z0-9]+\s?)*$"
@@ -220,6 +220,36 @@ def test_a_decimal_keeps_every_digit_in_any_record():
     assert whole.parse(to_json(read_arguments(invoice, Shape.of(whole.schema))[0])) == {
         "invoice": expected
     }
+
+
+class Measured(pydantic.BaseModel):
+    price: float
+
+
+@pytest.mark.parametrize("record", [Line, Measured])
+@pytest.mark.parametrize("word", ["NaN", "-Infinity", " inf ", "sNaN12", "N_aN"])
+async def test_a_number_must_be_finite_in_an_answer_and_in_arguments(record, word):
+    @tool
+    def buy(line: record) -> None: ...
+
+    model = ScriptedModel(
+        call("buy", line={"price": word}),
+        call("final_answer", price=word),
+        call("final_answer", price=2),
+    )
+
+    result = await run_agent(
+        create_agent(instructions="", model=model, tools=[buy], output=record), "Go"
+    )
+
+    assert result.output.price == 2
+    for request in model.requests[1:]:
+        assert "is not a finite number" in request.messages[-1].content
+
+
+@pytest.mark.parametrize("hint", [str, float | str, Any, float | Literal["NaN"]])
+def test_nan_is_still_a_word_where_text_will_do(hint):
+    assert received(taking(hint, "pydantic"), '"NaN"')[1] == "NaN"
 
 
 @pytest.mark.parametrize("kind", ["function", "pydantic", "mcp"])

@@ -19,6 +19,8 @@ MAX_DIGITS = 4000  # Python converts no more than 4,300
 MAX_ROUNDING = Decimal("1e-9")  # so a float may lose the far digits of a third, but never a cent
 
 _NUMBER = re.compile(r"[-+]?(\d++(\.\d++)?|\.\d++)([eE][-+]?\d++)?", re.ASCII)
+# JSON has no such numbers, but `Decimal` and pydantic's floats would read them from a string.
+_NOT_FINITE = re.compile(r"\s*+[-+]?(s?nan\d*+|inf(inity)?)\s*+$", re.IGNORECASE)
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 _ONE_ITEM = re.compile(r"[\w.@/:+-]+")  # with no mark that could separate two
 
@@ -35,6 +37,8 @@ class Reading:
             raise ValueError(TOO_MANY)
         if depth > MAX_NESTING:
             raise ValueError(f"they are nested more than {MAX_NESTING} deep")
+        if type(value) is str and shape.wants_number and _NOT_FINITE.match(value.replace("_", "")):
+            raise ValueError(f"{value[:100]!r} is not a finite number")
         if type(value) is str and not shape.takes(value):
             value = _unquoted(value, shape)
         if isinstance(value, Numeral):

@@ -108,6 +108,13 @@ class Shape:
         return [form.keywords for form in self._forms if "string" in form.types]
 
     @cached_property
+    def wants_number(self) -> bool:
+        """Whether a string here can only stand for a number."""
+        if self.strings:
+            return all(form.get("format") == "decimal" for form in self.strings)
+        return "number" in self.types
+
+    @cached_property
     def _objects(self) -> list[Form]:
         return [form for form in self._forms if "object" in form.types]
 
