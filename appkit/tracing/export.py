@@ -29,9 +29,11 @@ class Exporter:
         self,
         server: TrackingServer,
         destination: Destination,
+        on_sent: Callable[[], None],
         on_outage: Callable[[Exception], None],
     ) -> None:
-        self._server, self._destination, self._on_outage = server, destination, on_outage
+        self._server, self._destination = server, destination
+        self._on_sent, self._on_outage = on_sent, on_outage
         self._secrets = environment_secrets()
         self._give_up_at = 0.0
 
@@ -51,6 +53,8 @@ class Exporter:
                     await self._finish(trace)
                 except Exception as error:
                     errors.append(error)
+                else:
+                    self._on_sent()
 
         await asyncio.gather(*(finish() for _ in traces[:SENDERS]))
         return [*errors, *lost.values()]

@@ -21,7 +21,7 @@ from appkit.workspace.client import Workspace
 MAX_QUEUED_TURNS = 1000
 GATHER_SECONDS = 0.25  # for more turns to share a request
 MIN_FLUSH_SECONDS = 1
-RECONNECT_SECONDS = 30
+FIRST_RECONNECT_SECONDS, LONGEST_RECONNECT_SECONDS = 1, 30
 STALLED_SECONDS = 30  # for one batch
 SECONDS_BETWEEN_WARNINGS = 60
 NEEDS_EXTRA = (
@@ -60,6 +60,7 @@ class MlflowTracer(RecordingTracer):
         self._changed = asyncio.Event()
         self._is_down = False
         self._deadline = 0.0
+        self._unsent = 0  # in the queue, or taken from it and not yet stored or dropped
         self._dropped = 0
         self._warned_at = -math.inf
 
@@ -72,6 +73,7 @@ class MlflowTracer(RecordingTracer):
             self._drop("the tracking server is not keeping up")
             return None
         self._queue.append(turn)
+        self._unsent += 1
         self._has_work.set()
         return self.trace_id(turn)
 
@@ -85,6 +87,7 @@ class MlflowTracer(RecordingTracer):
             await asyncio.sleep(GATHER_SECONDS)
             while self._queue:
                 for error in await send(self._queue):
+                    self._unsent -= 1
                     self._drop(describe(error))
                 self._report(is_down=False)
             self._has_work.clear()
@@ -107,8 +110,8 @@ class MlflowTracer(RecordingTracer):
         with suppress(TimeoutError):
             seconds = max(self._deadline - time.monotonic(), MIN_FLUSH_SECONDS)
             await asyncio.wait_for(self.wait_until_sent(), seconds)
-        if self._has_work.is_set():
-            log.warning("stopping before MLflow has every trace", queued=len(self._queue))
+        if self._unsent:
+            log.warning("stopping before MLflow has every trace", unsent=self._unsent)
 
     async def _while(self, condition: Callable[[], bool]) -> None:
         """Wait while `condition` holds, unless the server is known to be down."""
@@ -120,15 +123,22 @@ class MlflowTracer(RecordingTracer):
                 self._on_outage(TimeoutError(f"no answer in {STALLED_SECONDS} s"))
 
     async def _connect(self) -> Send:
+        wait = FIRST_RECONNECT_SECONDS
         while True:
             try:
                 self._destination = await self._server.destination(self._experiment_id)
                 send = await in_thread(self._load_exporter, self._destination)
+                if not self._destination.on_databricks:
+                    # Nothing has been asked of this server yet. Its traces' ids are known without
+                    # that, so a run that waits for them can start now.
+                    self._changed.set()
+                    await self._server.experiment(self._experiment_id)
             except Exception as error:
                 problem = describe(error)
                 log.warning("cannot trace yet", experiment=self._experiment_id, problem=problem)
                 self._report(is_down=True)
-                await asyncio.sleep(RECONNECT_SECONDS)
+                await asyncio.sleep(wait)
+                wait = min(2 * wait, LONGEST_RECONNECT_SECONDS)
             else:
                 log.info("tracing to MLflow", experiment=self._experiment_id)
                 self._report(is_down=False)
@@ -137,7 +147,10 @@ class MlflowTracer(RecordingTracer):
     def _load_exporter(self, destination: Destination) -> Send:
         from appkit.tracing.export import Exporter
 
-        return Exporter(self._server, destination, self._on_outage).send
+        return Exporter(self._server, destination, self._on_sent, self._on_outage).send
+
+    def _on_sent(self) -> None:
+        self._unsent -= 1
 
     def _on_outage(self, error: Exception) -> None:
         if not self._is_down:

@@ -84,11 +84,20 @@ class TrackingServer:
                 "of a tracking server. `mlflow server` starts one."
             )
 
+    async def experiment(self, experiment_id: str) -> Json:
+        """Read an experiment. Raises `TrackingError` if it cannot take traces."""
+        path, params = "/api/2.0/mlflow/experiments/get", {"experiment_id": experiment_id}
+        found: Json = (await self.request("GET", path, params=params, repeatable=True))[
+            "experiment"
+        ]
+        if found.get("lifecycle_stage") == "deleted":
+            raise TrackingError(f"Experiment {experiment_id} is deleted.", 404)
+        return found
+
     async def destination(self, experiment_id: str) -> Destination:
         if not self._workspace:
             return Destination(experiment_id)
-        path, params = "/api/2.0/mlflow/experiments/get", {"experiment_id": experiment_id}
-        experiment = (await self.request("GET", path, params=params))["experiment"]
+        experiment = await self.experiment(experiment_id)
         tags = {tag["key"]: tag.get("value") for tag in experiment.get("tags", ())}
         prefix = tags.get("mlflow.experiment.databricksTraceDestinationPath") or ""
         if prefix.count(".") != 2:

@@ -16,7 +16,7 @@ from appkit import File, Limits, ToolContext, ToolError, tool
 from appkit.core.messages import Usage
 from appkit.core.model import Finish
 from appkit.errors import ConfigError, ModelError
-from appkit.testing import call
+from appkit.testing import call, serving
 from appkit.tracing import tracer
 from tests.standin.mlflow import CLASSIC, IN_CATALOG, PLACE, Mlflow
 from tests.standin.models import CLAUDE, says
@@ -275,6 +275,55 @@ async def test_a_responses_reply_names_its_trace(experiment, serve, http):
     assert (await experiment.trace(reply["mlflow_trace_id"])).info.response_preview == "Hello."
 
 
+@pytest.mark.parametrize("fault", ["770077", "Default", "deleted", "no server"])
+async def test_an_experiment_that_takes_no_traces_is_not_called_ready(
+    experiment, serve, logs, monkeypatch, fault
+):
+    monkeypatch.setattr("appkit.net.http.MAX_ATTEMPTS", 1)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        if fault == "no server":
+            monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{closed.getsockname()[1]}")
+        elif fault == "deleted":
+            await asyncio.to_thread(experiment.client.delete_experiment, experiment.id)
+        else:
+            monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", fault)
+        await serve(agent())
+
+        [warning] = await logged(logs, "cannot trace yet")
+
+    assert fault.replace("no server", "cannot be reached") in warning["problem"]
+    assert "tracing to MLflow" not in str(logs)
+
+
+async def test_traces_wait_for_a_server_that_starts_after_the_app(experiment, serve, lacking, logs):
+    lacking["/api/2.0/mlflow/experiments/get"] = 404
+    client = await serve(agent("Hello."))
+    await logged(logs, "cannot trace yet")
+    chat = await client.ask("Hi")
+
+    lacking.clear()
+
+    await logged(logs, "tracing to MLflow")
+    assert (await experiment.trace(chat.trace_id)).info.response_preview == "Hello."
+
+
+async def test_stopping_counts_the_traces_that_were_on_their_way(
+    experiment, lacking, logs, monkeypatch
+):
+    monkeypatch.setattr("appkit.net.http.MAX_ATTEMPTS", 1)
+    async with serving(agent(*"ABCD")) as client:
+        await experiment.trace((await client.ask("Sent")).trace_id)
+        lacking["/v1/traces"] = 503
+        await client.ask("On its way")
+        await logged(logs, "MLflow is down, and traces wait")
+        await client.ask("Queued")
+        await client.ask("Queued too")
+
+    [warning] = await logged(logs, "stopping before MLflow has every trace")
+    assert warning["unsent"] == 3
+
+
 async def test_a_uri_that_names_no_server_is_refused_at_start(serve, monkeypatch):
     monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", "1")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "sqlite:///mlflow.db")
@@ -314,8 +363,8 @@ async def test_a_server_that_never_answers_holds_up_no_start_chat_or_stop(
             "MLFLOW_DISABLE_TELEMETRY": "true",
         }
         async with server_process(tmp_path, "--model", CLAUDE, env=env) as server:
-            assert (await server.client.ask("Hi")).text == "Hello."
-            await server.logged("tracing to MLflow")
+            chat = await server.client.ask("Hi")
+            assert chat.text == "Hello." and chat.trace_id
 
             server.process.send_signal(signal.SIGTERM)
 

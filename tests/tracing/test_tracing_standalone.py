@@ -108,7 +108,7 @@ async def test_a_server_that_is_down_stops_no_batch_and_keeps_no_script_alive(mo
         """)
 
     assert texts == ["Hi"] * 30
-    assert "MLflow is down" in logged and "dropped a trace" in logged
+    assert "cannot trace yet" in logged and "dropped a trace" in logged
 
 
 async def test_a_run_inside_a_tool_is_part_of_the_turns_trace(experiment, serve):
