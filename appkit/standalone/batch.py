@@ -6,9 +6,11 @@ The event loop runs them. Each of `Batch`'s counts is written by only one of the
 
 import asyncio
 import sys
+from collections import Counter
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sized
 from contextlib import AsyncExitStack, aclosing, closing, contextmanager, suppress
 from itertools import islice
+from numbers import Real
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar, Unpack
 
@@ -17,9 +19,10 @@ from msgspec import Meta
 from appkit.concurrency.shares import MAX_THREADS_PER_USER, Workers
 from appkit.core.definition import AgentDefinition, check_type
 from appkit.core.messages import Usage
-from appkit.errors import AppKitError, ConfigError
+from appkit.errors import AppKitError, ConfigError, ModelError
 from appkit.logs import log
 from appkit.runtime.failures import report, text_of
+from appkit.standalone.first_calls import FirstCalls
 from appkit.standalone.run import run_blocking
 from appkit.standalone.runner import Messages, Question, RunnerOptions, RunResult, prepared
 from appkit.standalone.throttling import throttle
@@ -32,6 +35,7 @@ Rows = Iterable[Messages | Question]
 
 CONCURRENCY, MAX_CONCURRENCY = 16, 5000
 MAX_UNDELIVERED = 10_000  # results that wait for an earlier, slower row
+MAX_COUNTED_ERRORS, MAX_QUOTED_CHARS = 1000, 500  # for the closing warning
 
 
 class BatchOptions(RunnerOptions, total=False):
@@ -46,7 +50,8 @@ async def run_batch(
 ) -> list[RunResult[T | None]]:
     """`run_agent` on each row. One that fails has the status "failed", and the others go on.
 
-    An exception that ends the batch, such as that of Ctrl-C, has the `results` so far.
+    It raises `ModelError` if the model answers nothing at all. An exception that ends the batch,
+    such as that one or that of Ctrl-C, has the `results` so far.
     """
     batch = Batch(agent, inputs, concurrency, options)
     with batch.collecting() as results:
@@ -128,6 +133,7 @@ class Batch:
         self._source = iter(rows)
         self._tasks: dict[int, asyncio.Task[RunResult[Any]]] = {}  # by row, until it is given
         self._taken = self._ended = self._given = self._failed = self._noticed = 0
+        self._errors: Counter[str] = Counter()
         self._places, self._one_ended = asyncio.Semaphore(concurrency), asyncio.Event()
         self._resources = AsyncExitStack()
 
@@ -153,7 +159,9 @@ class Batch:
                     bar.set_postfix_str(f"{self._failed} failed", refresh=False)
                     bar.update(self._ended - bar.n)
         if self._failed:
-            log.warning(f"{self._failed:,} of {self._taken:,} rows failed. See each one's `error`.")
+            [(commonest, times)] = self._errors.most_common(1)
+            failed = f"{self._failed:,} of {self._taken:,} rows failed"
+            log.warning(f"{failed}, {times:,} of them with: {commonest}")
         if self._noticed:
             log.warning(f"{self._noticed:,} of {self._taken:,} rows have `notices`. Read those.")
         if broke:
@@ -186,6 +194,7 @@ class Batch:
         runner.services.workers = Workers(max(self._concurrency, MAX_THREADS_PER_USER))
         runner.services.times_sub_agents = False
         throttle(runner.agent.family(), self._concurrency)
+        runner.agent.adapter = self._model = FirstCalls(runner.agent.adapter)
         self._runner = runner
 
     async def advance(self, rows: list[Any]) -> None:
@@ -195,6 +204,10 @@ class Batch:
             self._taken += 1
         await self._one_ended.wait()
         self._one_ended.clear()
+        if fault := await self._model.fault():
+            await asyncio.wait(self._tasks.values())  # a slow row may yet be answered
+            if not self._model.has_answered:
+                raise ModelError(f"The batch stopped, since its model answers nothing. {fault}")
 
     async def close(self) -> None:
         """Cancel the unfinished rows, and wait for them so that their results are complete."""
@@ -205,13 +218,19 @@ class Batch:
     async def _counted(self, row: object) -> RunResult[Any]:
         result = await self._run(row)
         self._ended += 1
-        self._failed += result.status == "failed"
+        if result.status == "failed":
+            self._failed += 1
+            error = (result.error or "")[:MAX_QUOTED_CHARS]
+            if error in self._errors or len(self._errors) < MAX_COUNTED_ERRORS:
+                self._errors[error] += 1
         self._noticed += bool(result.notices)
         self._one_ended.set()
         return result
 
     async def _run(self, row: object) -> RunResult[Any]:
         question, run = row if isinstance(row, Mapping) else {"messages": row}, None
+        if _is_empty(question):
+            return _failed("The row is empty.")
         try:
             with suppress(asyncio.CancelledError):  # by `close`, which wants the result
                 async with self._places, self._runner.start(question) as run:
@@ -221,6 +240,16 @@ class Batch:
             return _failed(text_of(error))
         except Exception as error:
             return _failed(report(error, "a row crashed", self._runner.services.production))
+
+
+def _is_empty(question: Mapping[str, Any]) -> bool:
+    """Whether its text is blank, or is one of the ways in which a table marks a missing cell."""
+    if "messages" not in question:
+        return False
+    if isinstance(cell := question["messages"], str):
+        return not cell.strip() and question.get("files") is None
+    is_nan = isinstance(cell, Real) and cell != cell
+    return cell is None or is_nan or type(cell).__name__ in ("NAType", "NaTType")  # of pandas
 
 
 def _failed(error: str) -> RunResult[None]:

@@ -3,20 +3,22 @@
 import asyncio
 import gc
 import itertools
-import json
 import os
 import pickle
 import pty
 import re
 import signal
+import socket
 import sqlite3
 import sys
 import termios
 import time
 from contextlib import aclosing, closing
 from dataclasses import dataclass
+from decimal import Decimal
 
 import pandas as pd
+import pydantic
 import pytest
 from aiohttp import web
 
@@ -25,6 +27,7 @@ from appkit import (
     Finish,
     Hooks,
     ModelError,
+    OpenAIAdapter,
     Refused,
     RunResult,
     ToolContext,
@@ -41,6 +44,7 @@ from appkit.standalone import batch, throttling
 from appkit.testing import ScriptedModel, call
 from tests.standin.mcp import READ_ONLY, Mcp
 from tests.standin.models import CLAUDE, calls, says, text_of
+from tests.standin.workspace import refuse
 from tests.support.agents import Watched
 from tests.support.machine import REPOSITORY
 from tests.support.mcp_agents import agent_of
@@ -129,9 +133,9 @@ async def test_a_bad_row_fails_alone_and_says_why(logs):
     bad = {
         "Overloaded.": "down",
         "Be polite.": "rude",
-        "got `null`": None,
-        "got `float`": float("nan"),
-        "something that the user said": " ",
+        "got `int`": 5,
+        "The row is empty.": " ",
+        "something that the user said": [],
         "no key 'text'": {"text": "a"},
         "Cannot read the file": {"messages": "a", "files": ["no-such.pdf"]},
     }
@@ -142,6 +146,69 @@ async def test_a_bad_row_fails_alone_and_says_why(logs):
     for reason, result in zip(bad, failed, strict=True):
         assert result.status == "failed" and reason in result.error
     assert logs[-1]["event"].startswith("7 of 9 rows failed")
+
+
+@pytest.mark.parametrize("cell", [None, float("nan"), pd.NA, pd.NaT, ""], ids=repr)
+async def test_a_missing_cell_fails_its_row_in_plain_words(cell):
+    results = await run_batch(agent(), [cell, {"messages": cell}, "a"])
+
+    assert [result.error for result in results] == ["The row is empty."] * 2 + [None]
+
+
+async def test_the_closing_warning_quotes_the_commonest_error(logs):
+    await run_batch(agent(), [None, "a", "down", "down"])
+
+    assert logs[-1]["event"] == "3 of 4 rows failed, 2 of them with: Overloaded."
+
+
+@pytest.mark.parametrize("status", [400, 401, 403, 404])
+async def test_a_model_that_answers_nothing_stops_the_batch(workspace, models, status):
+    models.otherwise = lambda body: refuse(status, "NO", "Not with this key.")
+    rows = iter(["a"] * 500)
+
+    with pytest.raises(ModelError, match=r"The batch stopped.*Not with this key") as stopped:
+        await run_batch(agent(CLAUDE), rows, concurrency=4)
+
+    assert len(stopped.value.results) == 500 - len([*rows]) <= 10
+    assert all("Not with this key" in result.error for result in stopped.value.results)
+
+
+def test_a_model_that_cannot_be_reached_stops_a_stream_too(monkeypatch):
+    monkeypatch.setattr("appkit.net.http.MAX_ATTEMPTS", 1)
+    with socket.socket() as closed, pytest.raises(ModelError, match="could not be reached"):
+        closed.bind(("127.0.0.1", 0))
+        model = OpenAIAdapter("m", base_url=f"http://127.0.0.1:{closed.getsockname()[1]}/v1")
+        list(stream_batch_sync(agent(model), itertools.repeat("a")))
+
+
+@pytest.mark.parametrize("status", [400, 403])
+async def test_rows_that_are_refused_for_their_content_stop_nothing(workspace, models, status):
+    def moderated(body):
+        is_rude = text_of(body["messages"][-1]) == "rude"
+        return refuse(status, "FLAGGED", "Not this one.") if is_rude else says("Hi")
+
+    models.otherwise = moderated
+
+    results = await run_batch(agent(CLAUDE), [None] * 20 + ["rude"] * 20 + ["a"], concurrency=2)
+
+    assert [result.status for result in results] == ["failed"] * 40 + ["completed"]
+
+
+async def test_a_batch_goes_on_if_a_slow_row_is_answered_after_all():
+    checked = asyncio.Event()
+
+    class Picky(Shout):
+        async def run(self, request):
+            if (row := request.messages[-1].content) != "slow":
+                if row != "down":
+                    checked.set()
+                raise ModelError("Not this one.")
+            async for event in super().run(request):
+                yield event
+
+    results = await run_batch(agent(Picky(slow=checked)), ["slow", *["down"] * 50])
+
+    assert texts(results) == ["SLOW", *[""] * 50]
 
 
 async def test_a_row_may_have_its_own_conversation_inputs_and_files():
@@ -234,15 +301,33 @@ def test_a_source_that_breaks_loses_none_of_its_earlier_rows():
     assert texts(broke.value.results) == ["A", "B", "C"]
 
 
-def test_the_manuals_job_goes_on_where_it_stopped(tmp_path):
-    manual, names, model = (REPOSITORY / "docs/batch.md").read_text(), {}, Shout()
-    exec(re.search(r"(?s)```python\n(import json.*?)```", manual)[1], names)
+@dataclass
+class Bill:
+    total: Decimal
 
-    for rows in ["a", "down"], ["a", "down", "b"]:
-        names["classify"](agent(model), rows, tmp_path / "labels")
 
-    errors = [json.loads(line)["error"] for line in (tmp_path / "labels").read_text().splitlines()]
-    assert (errors, model.answered) == ([None, "Overloaded.", None], ["a", "b"])
+class BillModel(pydantic.BaseModel):
+    total: Decimal
+
+
+@pytest.mark.parametrize("output", [Bill, BillModel])
+def test_the_manuals_job_goes_on_with_the_rows_that_have_no_answer(tmp_path, output):
+    manual, names = (REPOSITORY / "docs/batch.md").read_text(), {}
+    exec(re.search(r"(?s)```python\n(import sqlite3.*?)```", manual)[1], names)
+
+    def job(rows, *replies):
+        model = ScriptedModel(*replies)
+        names["answer_all"](agent(model, output=output), rows, tmp_path / "answers.db")
+        with closing(sqlite3.connect(tmp_path / "answers.db")) as database:
+            return database.execute("SELECT * FROM answers ORDER BY id").fetchall()
+
+    def bill(request):
+        return call("final_answer", total=request.messages[-1].content)
+
+    first, second = (1, '{"total":"1.10"}', None), (2, '{"total":"2.20"}', None)
+    assert job({1: "1.10"}, bill) == [first]
+    assert job({1: "1.10", 2: "2.20"}, ModelError("Down.")) == [first, (2, "null", "Down.")]
+    assert job({1: "1.10", 2: "2.20"}, bill) == [first, second]
 
 
 async def test_a_cancelled_batch_tells_what_each_row_had_done():
@@ -387,11 +472,12 @@ async def test_a_quota_that_has_run_out_fails_rows_in_the_end(
     workspace, models, monkeypatch, brisk
 ):
     monkeypatch.setattr(throttling, "PATIENCE_SECONDS", 0.1)
+    models.will(says("The last answer."))
     models.otherwise = lambda body: rate_limited()
 
     results = await run_batch(agent(CLAUDE), ["a"] * 40, concurrency=4)
 
-    assert all("answered 429" in result.error and "quota" in result.error for result in results)
+    assert sum("answered 429" in r.error and "quota" in r.error for r in results if r.error) == 39
 
 
 async def test_a_list_of_models_that_are_all_rate_limited_is_waited_for(workspace, models, brisk):
