@@ -216,30 +216,31 @@ class Batch:
                 await asyncio.wait(unfinished)
 
     async def _counted(self, row: object) -> RunResult[Any]:
-        result = await self._run(row)
+        result, summary = await self._run(row)
         self._ended += 1
         if result.status == "failed":
             self._failed += 1
-            error = (result.error or "")[:MAX_QUOTED_CHARS]
+            error = (summary or result.error or "")[:MAX_QUOTED_CHARS]
             if error in self._errors or len(self._errors) < MAX_COUNTED_ERRORS:
                 self._errors[error] += 1
         self._noticed += bool(result.notices)
         self._one_ended.set()
         return result
 
-    async def _run(self, row: object) -> RunResult[Any]:
+    async def _run(self, row: object) -> tuple[RunResult[Any], str | None]:
+        """Return a row's result and, if its error may quote the row, a summary that does not."""
         question, run = row if isinstance(row, Mapping) else {"messages": row}, None
         if _is_empty(question):
-            return _failed("The row is empty.")
+            return _failed("The row is empty."), None
         try:
             with suppress(asyncio.CancelledError):  # by `close`, which wants the result
                 async with self._places, self._runner.start(question) as run:
                     await run.ended()
-            return run.result() if run else _cancelled()
+            return (run.result(), run.stream.error_summary) if run else (_cancelled(), None)
         except AppKitError as error:
-            return _failed(text_of(error))
+            return _failed(text_of(error)), None
         except Exception as error:
-            return _failed(report(error, "a row crashed", self._runner.services.production))
+            return _failed(report(error, "a row crashed", self._runner.services.production)), None
 
 
 def _is_empty(question: Mapping[str, Any]) -> bool:

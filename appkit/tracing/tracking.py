@@ -87,9 +87,8 @@ class TrackingServer:
     async def experiment(self, experiment_id: str) -> Json:
         """Read an experiment. Raises `TrackingError` if it cannot take traces."""
         path, params = "/api/2.0/mlflow/experiments/get", {"experiment_id": experiment_id}
-        found: Json = (await self.request("GET", path, params=params, repeatable=True))[
-            "experiment"
-        ]
+        reply = await self.request("GET", path, params=params, repeatable=True)
+        found: Json = reply["experiment"]
         if found.get("lifecycle_stage") == "deleted":
             raise TrackingError(f"Experiment {experiment_id} is deleted.", 404)
         return found

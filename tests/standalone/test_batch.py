@@ -161,6 +161,15 @@ async def test_the_closing_warning_quotes_the_commonest_error(logs):
     assert logs[-1]["event"] == "3 of 4 rows failed, 2 of them with: Overloaded."
 
 
+async def test_the_closing_warning_leaves_out_what_a_service_quotes(workspace, models, logs):
+    models.otherwise = lambda body: refuse(400, "NO", "Bad text: my secret")
+
+    [result] = await run_batch(agent(CLAUDE), ["my secret"])
+
+    assert "my secret" in result.error and "my secret" not in str(logs)
+    assert "1 of them with: Model" in logs[-1]["event"]
+
+
 @pytest.mark.parametrize("status", [400, 401, 403, 404])
 async def test_a_model_that_answers_nothing_stops_the_batch(workspace, models, status):
     models.otherwise = lambda body: refuse(status, "NO", "Not with this key.")

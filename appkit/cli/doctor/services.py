@@ -132,10 +132,8 @@ def mlflow_checks() -> Iterator[Check]:
 async def _mlflow(experiment: str) -> Verdict:
     if not find_spec("mlflow"):
         return Verdict("failed", "its client is missing", "Install appkit with the extra [mlflow].")
-    server, path = TrackingServer(Workspace()), "/api/2.0/mlflow/experiments/get"
-    found = (await server.request("GET", path, params={"experiment_id": experiment}))["experiment"]
-    if found.get("lifecycle_stage") == "deleted":
-        return Verdict("failed", "the experiment is deleted", "Restore it, or name another.")
+    server = TrackingServer(Workspace())
+    found = await server.experiment(experiment)
     if tables := (await server.destination(experiment)).table_prefix:
         return Verdict("ok", f"traces go to {tables} in Unity Catalog")
     if server.uri.startswith("databricks"):
