@@ -18,6 +18,9 @@ WRITE_BYTES = 64 << 10
 MAX_READERS_PER_RUN = 20
 NUMBERS_PER_ATTEMPT = 1_000_000  # more payloads than a full journal gives
 CUT_OFF = "The run was cut off from its store."
+# OpenAI's Python client takes any blank line after an `id:` for an event, and fails on its lack of
+# data. With this `sep`, a heartbeat is two comment lines and no blank one.
+NO_BLANK_LINE = ":\n"
 DONE = msgspec.Raw(b"[DONE]")
 
 _HEADERS = {
@@ -53,10 +56,10 @@ class DataEncoder(Protocol):
 
 
 def send_events(
-    request: web.Request, run: RunReader, encoder: Encoder, after: int = -1
+    request: web.Request, run: RunReader, encoder: Encoder, after: int = -1, sep: str = "\n"
 ) -> Awaitable[web.StreamResponse]:
     """Stream the payloads numbered above `after`, until the run or the client is gone."""
-    return send(request, run, partial(_relay, run, encoder, after))
+    return send(request, run, partial(_relay, run, encoder, after), sep=sep)
 
 
 def send_data(
@@ -77,11 +80,12 @@ async def send(
     run: RunReader,
     relay: Callable[[web.StreamResponse], Awaitable[None]],
     headers: Mapping[str, str] | None = None,
+    sep: str = "\n",
 ) -> web.StreamResponse:
-    """`relay` writes the frames, and heartbeats go between them."""
+    """`relay` writes the frames. Heartbeats go between them, as `: ping` and `sep` twice."""
     response = EventSourceResponse(
         headers=headers,
-        sep="\n",
+        sep=sep,
         allow_all_methods=True,
         ping_interval=HEARTBEAT_SECONDS,
         send_timeout=None,  # connections.py drops a client that has stalled

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from appkit import Finish, ModelError, ToolContext, Usage, create_agent, tool
 from appkit.core.events import Thinking
 from appkit.testing import ScriptedModel, call
+from appkit.web import sse
 from tests.standin.mlflow import CLASSIC, Mlflow
 from tests.support.machine import CLIENTS, need
 from tests.support.protocols import heard, search
@@ -58,6 +59,12 @@ def python(*args, **env):
 
 def node(*args):
     return run(need("node"), "drive.js", *args)
+
+
+@pytest.fixture(autouse=True)
+def heartbeats(monkeypatch):
+    """So that each client meets them in a short run too."""
+    monkeypatch.setattr(sse, "HEARTBEAT_SECONDS", 0.001)
 
 
 @pytest.fixture

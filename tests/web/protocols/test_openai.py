@@ -3,6 +3,7 @@
 import asyncio
 import json
 
+import httpx2
 import openai
 import pytest
 from aiohttp import web
@@ -10,6 +11,7 @@ from pydantic import BaseModel
 
 from appkit import Finish, ModelError, OpenAIAdapter, Server, ToolContext, Usage, create_agent, tool
 from appkit.testing import ScriptedModel, call
+from appkit.web import sse
 from tests.standin.models import CLAUDE, says
 from tests.standin.responses import Responses
 from tests.support.chats import threads
@@ -375,3 +377,20 @@ async def test_an_apps_own_routes_and_pages_come_first(serve, http, tmp_path):
     assert (await page.text()).endswith("<p>Page")
     assert await (await http.post(url / "mcp")).text() == "Mine"
     assert (await (await http.get(url / "models")).json())["data"][0]["id"] == "agent"
+
+
+@pytest.mark.parametrize("path", ["responses", "chat/completions"])
+async def test_a_stream_with_heartbeats_is_read_whole(client, api, http, model, monkeypatch, path):
+    monkeypatch.setattr(sse, "HEARTBEAT_SECONDS", 0.01)
+    model.replies.append(["Once ", go_on := asyncio.Event(), "more."])
+    body = {"input": "Go", "messages": [user("Go")], "stream": True}
+    async with http.post(f"{client.url}/v1/{path}", json=body) as response:
+        sent = await response.content.readuntil(b"Once ")
+        sent += await response.content.readuntil(b": ping")
+        go_on.set()
+        sent += await response.content.read()
+
+    replayed = httpx2.Response(200, content=sent, request=httpx2.Request("POST", str(client.url)))
+    events = [e async for e in openai.AsyncStream(cast_to=object, response=replayed, client=api)]
+
+    assert "more." in str(events)

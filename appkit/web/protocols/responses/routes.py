@@ -19,7 +19,7 @@ from appkit.web.protocols.responses.encoder import ResponsesEncoder
 from appkit.web.protocols.responses.stored import referred_to, response_of
 from appkit.web.protocols.submission import submit
 from appkit.web.replies import Problem, json_reply, our_error
-from appkit.web.sse import Payload, send_events
+from appkit.web.sse import NO_BLANK_LINE, Payload, send_events
 from appkit.web.threads import sending
 
 routes = web.RouteTableDef()
@@ -51,7 +51,7 @@ async def create(request: web.Request) -> web.StreamResponse:
         }
         encoder = ResponsesEncoder(request, submitted.is_stored, echoed)
         if body.stream:
-            return await send_events(request, run, encoder)
+            return await send_events(request, run, encoder, sep=NO_BLANK_LINE)
         opened = encoder.start(run.id, entry.response_id, entry.agent)
         if body.background:
             return json_reply(opened)
@@ -98,7 +98,7 @@ async def _stream_again(request: web.Request) -> web.StreamResponse:
         advice = "If it ended over five minutes ago, leave starting_after out."
         raise NotFound(f"Response {response_id} has no stream. {advice}")
     encoder = ResponsesEncoder(request, True, _in_background(run))
-    return await send_events(request, run, encoder, int(after))
+    return await send_events(request, run, encoder, int(after), NO_BLANK_LINE)
 
 
 async def _so_far(request: web.Request, entry: LedgerEntry) -> Payload | None:
