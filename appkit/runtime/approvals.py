@@ -6,6 +6,7 @@ from typing import Any
 
 from appkit.core import notes
 from appkit.core.arguments.parsing import read_arguments
+from appkit.core.arguments.shape import Shape
 from appkit.core.messages import new_id, now, now_ms
 from appkit.core.tools import BY_OTHERS_MS, Approval, Tool
 from appkit.errors import InvalidField, ToolError, Unavailable
@@ -26,7 +27,7 @@ def ask(context: JobContext, call: Call, tool: Tool, attended: bool) -> None:
     rule, recorder = tool.approval or _DEFAULT, context.recorder
     if (arguments := checked_arguments(context, call, tool)) is None:
         return
-    if not _applies(rule, call, arguments):
+    if not _applies(rule, call, tool, arguments):
         recorder.note(notes.Waived(call.id))
     elif not attended:
         recorder.settle(call, f"{DENIED.format(tool.name)} {NOBODY_TO_ASK}", "denied")
@@ -57,13 +58,33 @@ def decide(context: JobContext, order: Order) -> bool:
     return True
 
 
-def _applies(rule: Approval, call: Call, arguments: dict[str, Any]) -> bool:
+class _Arguments(dict[str, Any]):
+    """What `when` gets. Looking for a name that the tool lacks raises, even with `get` or `in`.
+
+    Or else a misspelt name, or a rule that was meant for another tool of a server, would waive
+    approval for every call.
+    """
+
+    shape: Shape
+
+    def __contains__(self, name: object) -> bool:
+        if not (is_given := super().__contains__(name)) and not self.shape.is_optional(str(name)):
+            raise KeyError(name)
+        return is_given
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default
+
+
+def _applies(rule: Approval, call: Call, tool: Tool, arguments: dict[str, Any]) -> bool:
     """Whether the call needs approval. It does if `when` raises or returns None."""
     if rule.when is None:
         return True
     exact = {name: value for name, value in arguments.items() if isinstance(value, Decimal)}
+    shown = _Arguments(deepcopy(call.args) | exact)
+    shown.shape = tool.shape
     try:
-        verdict = rule.when(deepcopy(call.args) | exact)
+        verdict = rule.when(shown)
         return verdict is None or bool(verdict)
     except Exception as error:
         log.warning("Approval.when raised", tool=call.record.name, error=type(error).__name__)

@@ -28,11 +28,29 @@ async def test_only_a_call_that_the_rule_names_waits(company, refunds):
     assert refunds.paid == [(1, 20)]
 
 
-@pytest.mark.parametrize("when", [lambda args: args["missing"], lambda args: None])
+@pytest.mark.parametrize(
+    "when",
+    [
+        lambda args: args["missing"],
+        lambda args: args.get("meant_for_another_tool", 0) > 100,
+        lambda args: "misspelt" in args,
+        lambda args: None,
+    ],
+)
 async def test_a_rule_that_gives_no_answer_asks(company, refunds, when):
     ann = await company(call("refund", order=1, euros=1), "No.", rule=Approval(when=when))
 
     assert (outputs(await ann.ask("Refund it")), refunds.paid) == ([DENIED], [])
+
+
+async def test_a_rule_may_look_for_an_argument_that_the_model_left_out(serve):
+    @tool(effect="destructive", approval=Approval(when=lambda args: args.get("force", False)))
+    def tidy(force: bool = False) -> str:
+        return "Tidied."
+
+    agent = create_agent(instructions="", model=ScriptedModel(call("tidy"), "Ok"), tools=[tidy])
+
+    assert outputs(await (await serve(agent)).ask("Go")) == ["Tidied."]
 
 
 async def test_a_rule_sees_money_with_all_its_digits(serve):
