@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from appkit.concurrency.pacing import give_way
 from appkit.core import notes
-from appkit.core.events import Text, Thinking, Trimmed
+from appkit.core.events import Notice, Text, Thinking, Trimmed
 from appkit.core.messages import Message, Usage, aside_id
 from appkit.core.model import (
     Finish,
@@ -99,6 +99,8 @@ class ModelJob(Job):
             fields = {"usage": usage, "reasoning": call.thinking}
             recorder.add(message_in(self.conversation_id, "assistant", text, **fields))
         if not self.given_up:
+            if isinstance(error, Refused):
+                recorder.emit(Notice(self.context.caller.without_token(text_of(error))))
             recorder.note(self._stop_for(error))
         return None
 
@@ -303,7 +305,7 @@ async def _instructions(
         failed = f"The instructions of '{agent.id}' failed: {why}"
         raise ConfigError(context.caller.without_token(failed)) from None
     if not isinstance(text, str) or len(text) > MAX_INSTRUCTION_CHARS:
-        wanted = f"text of at most {MAX_INSTRUCTION_CHARS:,} characters"
+        wanted = f"a str, of at most {MAX_INSTRUCTION_CHARS:,} characters"
         raise ConfigError(f"The instructions of '{agent.id}' must return {wanted}.")
     text = well_formed(context.caller.without_token(text))
     context.recorder.note(notes.Instructed(text, conversation.id))

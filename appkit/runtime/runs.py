@@ -274,7 +274,10 @@ class Runs:
             return run, entry
         thread = await self.thread(entry.thread_id, caller.user_id)
         if not (run := self._replayed(entry, thread, caller) if thread else None):
-            raise Conflict("This Idempotency-Key has started a run, whose answer is not stored.")
+            raise Conflict(
+                "This Idempotency-Key has started a run, whose answer is not stored. "
+                "To ask again, send a new key."
+            )
         return run, entry
 
     def _replayed(self, entry: LedgerEntry, thread: Thread, caller: Caller) -> RunReader | None:

@@ -64,7 +64,7 @@ async def test_instructions_are_made_once_a_run_even_across_a_restart(serve, tmp
             lambda ctx: ctx.inputs["region"],
             "The instructions of 'agent' failed: KeyError: 'region'",
         ),
-        (lambda ctx: None, "The instructions of 'agent' must return text of at most 1,000,000"),
+        (lambda ctx: None, "The instructions of 'agent' must return a str, of at most 1,000,000"),
     ],
 )
 async def test_instructions_that_fail_end_the_run_before_the_model(serve, instructions, error):

@@ -162,6 +162,15 @@ async def test_an_answer_that_a_hook_does_not_pass_is_not_shown(serve, logs, err
     assert CARD not in f"{chat.events}{await client.thread(chat.thread_id)}{logs}"
 
 
+async def test_the_user_is_told_why_a_hook_refused_an_answer(serve):
+    client = await serve(agent(CARD), hooks=[raising("around_model", Refused("Rude."))])
+
+    chat = await client.ask("Go")
+
+    assert [e["text"] for e in chat.events if e["type"] == "appkit.notice"] == ["Rude."]
+    assert (await client.thread(chat.thread_id))["messages"][-1]["outcome"]["notices"] == ["Rude."]
+
+
 @pytest.mark.parametrize(
     ("wrong", "fault"),
     [
