@@ -53,7 +53,7 @@ def agent() -> None:
 @agent.command("eval", cls=_ExitsWithOne)
 @click.argument("filter", default="")
 @root_option
-@click.option("--url", help="The app. [default: the local one, started if it is not running]")
+@click.option("--url", help="The app. [default: the project's, started if it is not running]")
 @click.option("--tag", "tags", multiple=True, help="Only evals with this tag. Repeat it for any.")
 @header_option
 @click.option("--strict", is_flag=True, help="Soft assertions fail an eval too.")

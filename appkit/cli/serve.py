@@ -11,9 +11,11 @@ from pathlib import Path
 
 import click
 import structlog
+from aiohttp import web
 
 from appkit.app import App, plugin_of
 from appkit.cli.common import describe, model_option, no_agents, root_option, run
+from appkit.client import project
 from appkit.core.messages import Message
 from appkit.core.model import ModelRequest, members_of
 from appkit.core.settings import Settings
@@ -59,7 +61,15 @@ def serve(root: Path, reload: bool | None, **flags: object) -> None:
     _reuse_large_blocks()
     # The loop waits this long for a busy thread after each system call. The default is 5 ms.
     sys.setswitchinterval(0.0002)
+    _tell_project(plugin_of(app, Server), root)
     run(_serve(app))
+
+
+def _tell_project(server: Server, root: Path) -> None:
+    async def tell(request: web.Request) -> web.Response:
+        return web.json_response(project.mark_of(root))
+
+    server.routes = [web.get(f"/api/agents/{project.ROUTE}", tell), *server.routes]
 
 
 async def _serve(app: App) -> None:

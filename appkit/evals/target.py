@@ -13,8 +13,8 @@ from tempfile import mkdtemp
 import aiohttp
 from yarl import URL
 
-from appkit.client import Client, parse_url
-from appkit.client.access import PROBE_SECONDS, reach
+from appkit.client import ApiError, Client, parse_url, project
+from appkit.client.access import PROBE_SECONDS, headers_for, reach
 from appkit.concurrency.blocking import in_thread
 from appkit.core.settings import env
 from appkit.errors import ConfigError
@@ -39,15 +39,33 @@ async def connect(
     """Yield a client of an app that answers. An app that is started here is stopped at the end."""
     server = config.web_server
     default = f"http://localhost:{env('DATABRICKS_APP_PORT') or 8000}"
-    address = parse_url(url or config.base_url or (server and server.url) or default)
+    named = url or config.base_url or (server and server.url)
+    address = parse_url(named or default)
+    # Every project has the same default port, and many have the same agents' ids.
+    is_stranger = not named and await _is_stranger(address, headers, root)
     running: AbstractAsyncContextManager[URL | None] = nullcontext()
-    if server:
+    if is_stranger:
+        doubt = f"What listens at {address} is not known to be this project's app."
+        if server:
+            raise ConfigError(f"{doubt} Stop it, or give web_server that `url` to evaluate it.")
+        say(f"{doubt} Pass --url to evaluate it. Starting the project's app.")
+        running = _project_app(root)
+    elif server:
         running = _command(server, parse_url(server.url) if server.url else address, root, say)
     elif not url and is_loopback(address.host or "") and not await _listening(address):
         say(f"Nothing listens at {address}. Starting the project's app.")
         running = _project_app(root)
     async with running as started:
         yield await reach(started or address, headers)
+
+
+async def _is_stranger(url: URL, headers: Mapping[str, str], root: Path) -> bool:
+    """Whether something listens there that does not say that it serves this project."""
+    with suppress(ApiError, TimeoutError):
+        async with asyncio.timeout(PROBE_SECONDS):
+            client = Client(str(url), await headers_for(url, headers))
+            return bool(await client.request("GET", project.ROUTE) != project.mark_of(root))
+    return await _listening(url)
 
 
 async def _listening(url: URL) -> bool:

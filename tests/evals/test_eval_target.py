@@ -13,7 +13,7 @@ from appkit import ConfigError, create_agent
 from appkit.client.access import headers_for
 from tests.standin.workspace import APP_TOKEN
 from tests.support.evals import AGENT, GREETS, Puppet, eval_file, evals, run_json
-from tests.support.processes import cli, spawn
+from tests.support.processes import cli, server_process, spawn
 from tests.support.projects import write
 
 OUR_APP = "https://chat-1.aws.databricksapps.com"
@@ -53,14 +53,37 @@ async def test_the_project_is_started_without_the_developers_threads(project, st
     assert not list(project.rglob("*.db"))
 
 
-async def test_an_app_on_the_default_port_is_used_as_it_is(serve, port, tmp_path):
-    puppet = Puppet()
+async def test_the_app_on_the_default_port_is_used_by_its_own_project_alone(port, tmp_path):
+    shop, taxi, link = tmp_path / "shop", tmp_path / "taxi", tmp_path / "link"
+    for root in (shop, taxi):
+        evals(root, greets=GREETS)
+        write(root, {"server/agents/agent/agent.py": AGENT.replace('"Hello."', '*["Hello."] * 2')})
+    link.symlink_to(shop)
+
+    async with server_process(shop, "--port", str(port)) as server:
+
+        async def evaluate(root):
+            code, _, _ = await cli("agent", "eval", "--root", root, cwd=tmp_path)
+            return code, len((await server.client.request("GET", "threads"))["threads"])
+
+        assert await evaluate(taxi) == (0, 0)
+        assert await evaluate(link) == (0, 1)
+        web_server(shop, "exit 3")
+        assert await evaluate(shop) == (0, 2)
+
+
+async def test_an_unknown_app_is_reused_only_where_the_config_names_it(serve, port, tmp_path):
+    project, puppet = tmp_path, Puppet()
     await serve(create_agent(instructions="Obey.", model=puppet), settings={"port": port})
-    evals(tmp_path, greets=eval_file("await t.send('hi')"))
+    evals(project, greets=eval_file("await t.send('hi')"))
 
-    code, _, _ = await run_json(tmp_path)
+    web_server(project, "exit 3")
+    refused, _, err = await cli("agent", "eval", cwd=project)
+    web_server(project, "exit 3", url=f"http://localhost:{port}")
+    named, _, _ = await run_json(project)
 
-    assert (code, puppet.heard) == (0, {"hi": 1})
+    assert (refused, named, puppet.heard) == (1, 0, {"hi": 1})
+    assert "is not known to be this project's" in err
 
 
 async def test_an_unreachable_url_is_one_message(project, port):
