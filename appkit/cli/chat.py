@@ -50,7 +50,10 @@ def chat(
     attach: tuple[Path, ...],
     save_to: Path | None,
 ) -> None:
-    """Chat with AGENT, or with the default one. Of piped input, each line is a message."""
+    """Chat with AGENT, or with the default one.
+
+    At a terminal, /help lists the commands. Of piped input, each line is a message.
+    """
     if url and model:
         raise click.UsageError("--model does not go with --url: that app has its own models.")
     if headers and not url:

@@ -24,7 +24,14 @@ from appkit.core.messages import FileRef
 from appkit.core.text import to_json
 from appkit.errors import AppKitError, ConfigError
 
-INBOX, ATTACH, SAVE = "/approvals", "/attach", "/save"
+INBOX, ATTACH, SAVE, HELP, EXIT = "/approvals", "/attach", "/save", "/help", "/exit"
+SKILLS_SECONDS = 3
+COMMANDS = f"""\
+{ATTACH} PATH    Sends a file with your next message
+{SAVE} [FOLDER]  Saves the files that the agent last gave
+{INBOX}      Goes through the requests that you may decide
+/NAME           Forces the skill of that name, for the message that follows it
+{EXIT}           Leaves, as Ctrl-D does"""
 
 
 class Interrupted(Exception):
@@ -78,7 +85,10 @@ class TerminalChat:
             await self._read_keyboard(self._keyboard)
             return True
         while line := await in_thread(sys.stdin.readline):
-            if line.strip() and not await self._turn(line.strip()):
+            command = line.strip().partition(" ")[0]
+            if command in (ATTACH, SAVE, HELP, EXIT):
+                self._display.note(f"{command} is a command only at a terminal, so it is sent.")
+            if command and not await self._turn(line.strip()):
                 return False
         return True
 
@@ -90,7 +100,10 @@ class TerminalChat:
             self._display.note(f"{file.name} goes with your next message.")
 
     async def _read_keyboard(self, keyboard: Keyboard) -> None:
-        self._display.note(f"Chatting with {self._agent}. Ctrl-C cancels an answer; Ctrl-D leaves.")
+        self._display.note(
+            f"Chatting with {self._agent}. Ctrl-C cancels an answer; Ctrl-D leaves; "
+            f"{HELP} lists commands."
+        )
         while True:
             self._display.note("")
             try:
@@ -105,8 +118,20 @@ class TerminalChat:
                 if command in (ATTACH, SAVE):
                     with suppress(Interrupted):
                         await _interruptible(self._file_command(command, rest.strip()))
+                elif command in (HELP, EXIT) and not await self._is_skill(command[1:]):
+                    if command == EXIT:
+                        return
+                    self._display.note(COMMANDS)
                 elif command or self._attached:
                     await self._turn(message)
+
+    async def _is_skill(self, name: str) -> bool:
+        with suppress(ApiError, TimeoutError):  # an app that is down must not keep the user here
+            async with asyncio.timeout(SKILLS_SECONDS):
+                config = await self._client.request("GET", "config")
+            skills = config["plugins"]["agents"]["skills"].get(self._agent, ())
+            return any(skill["name"] == name for skill in skills)
+        return False
 
     async def _file_command(self, command: str, rest: str) -> bool:
         """Carry out /attach or /save. On failure, tell the user and return False."""
@@ -177,7 +202,8 @@ class TerminalChat:
     async def _decide(self, pending: Payload, may_skip: bool = False) -> None:
         """Ask about an approval.
 
-        Only a yes or an edit approves; words after a no are the reason.
+        Only a bare yes or an edit approves, since words after a yes may be a condition. Words after
+        a no are the reason. Anything else is asked again.
         """
         if not self._keyboard:
             self._display.note("Piped input cannot approve a call.", "yellow")
@@ -185,17 +211,19 @@ class TerminalChat:
             return
         choices = ("y/n" if may_skip else "y/N") + ("/e to edit" if pending.get("editable") else "")
         while True:
-            word, _, reason = (
-                await self._keyboard.answer(f"Approve? [{choices}] ") or ""
-            ).partition(" ")
-            word, args = word.lower().rstrip(",:"), None
-            if may_skip and word not in ("y", "yes", "n", "no", "e", "edit"):
+            answer = await self._keyboard.answer(f"Approve? [{choices}] ") or ""
+            if may_skip and not answer:
                 return
+            word, _, reason = answer.partition(" ")
+            edits = answer.lower() in ("e", "edit") and bool(pending.get("editable"))
+            approve, args = edits or answer.lower() in ("y", "yes"), None
+            if answer and not approve and word.lower().rstrip(",:.") not in ("n", "no"):
+                self._display.note("Type y alone to approve, or n and perhaps a reason.", "yellow")
+                continue
             try:
-                if edits := word in ("e", "edit") and pending.get("editable"):
+                if edits:
                     typed = await self._keyboard.answer("Arguments: ", to_json(pending["args"]))
                     args = _exactly(typed or "")
-                approve = bool(edits) or (word in ("y", "yes") and not reason)
                 if not await self._client.decide(
                     pending, approve, args=args, reason=reason or None
                 ):

@@ -1,6 +1,7 @@
 """Shows a turn's events in a terminal. Text from a model or a tool is only ever text here."""
 
 import json
+import sys
 import time
 from typing import Any
 
@@ -23,7 +24,7 @@ _REASONS = {
     "interrupted": "Interrupted: a newer message took over the thread, or the run was lost.",
     "max_output_tokens": "Cut off: the answer reached the agent's max_tokens.",
     "max_steps": "Cut off: the agent used all of its max_steps.",
-    "content_filter": "Cut off by the model's content filter.",
+    "content_filter": "Cut off by a content filter: the model's, or one of the app's hooks.",
 }
 
 
@@ -32,6 +33,8 @@ class Display:
 
     def __init__(self) -> None:
         self._answers = Console(highlight=False)
+        # Text may be taken back until its turn ends, and a pipe's reader would never know.
+        self._streams = sys.stdout.isatty()
         self._notes = Console(highlight=False, stderr=True)
         self._spinner = Status("", console=self._notes)
         self._open_line: Console | None = None
@@ -56,7 +59,7 @@ class Display:
 
     def show(self, event: Payload) -> None:
         match event.get("type"):
-            case "response.output_text.delta":
+            case "response.output_text.delta" if self._streams:
                 self._stream(self._answers, event["item_id"], "", event["delta"])
             case "appkit.subagent.delta":
                 lead = f"  [{event['agent']}] "
@@ -71,7 +74,7 @@ class Display:
                 self.note(_DECISIONS.get(event["decision"], "Settled."), "yellow")
                 self.wait()
             case "appkit.resumed" if event["discarded_item_ids"]:
-                self.note("The app restarted. It drops that unfinished text, and answers anew.")
+                self.note("The run was cut off. It drops its unfinished text, and answers anew.")
                 self.wait()
             case "appkit.trimmed" if event.get("summarised") and not event.get("agent"):
                 self.note("The thread is long, so the model sees a summary of its start.")
@@ -100,6 +103,10 @@ class Display:
                 self.wait()
 
     def ending(self, chat: Chat) -> None:
+        if not self._streams:
+            for message in chat.messages:
+                self._stream(self._answers, "answer", "", message)
+                self.settle()
         if chat.status == "failed":
             self.note(f"Failed: {chat.error}", "red")
         elif chat.status == "incomplete":

@@ -7,14 +7,15 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from appkit import ApprovalPolicy, ToolContext, create_agent, tool
+from appkit import ApprovalPolicy, ToolContext, create_agent, events, tool
 from appkit.core.model import Finish
 from appkit.errors import ModelError
-from appkit.testing import ScriptedModel, call
+from appkit.testing import ScriptedModel, call, serving
 from tests.standin.models import CLAUDE, says
 from tests.standin.workspace import token_of
 from tests.support.processes import cli, spawn
 from tests.support.projects import write
+from tests.support.restarts import shut_down
 
 pty = pytest.importorskip("pty")
 
@@ -30,6 +31,7 @@ class Terminal:
     def __init__(self, fd):
         self.fd = fd
         self.shown = b""
+        self.leave = CTRL_D
         self._seen = 0
         self._grew = asyncio.Event()
 
@@ -77,7 +79,7 @@ async def terminal(*args):
     try:
         yield screen
         await screen.shows(PROMPT)
-        screen.type(CTRL_D)
+        screen.type(screen.leave)
         assert await process.wait() == 0
     finally:
         loop.remove_reader(ours)
@@ -153,6 +155,48 @@ async def test_a_call_runs_only_on_a_yes_to_its_whole_arguments(app, saved):
         await screen.shows("Approved.", "Done.")
 
     assert saved == [long]
+
+
+async def test_an_unclear_answer_is_asked_again(app, saved):
+    url = await app(
+        call("save", text="x"), call("save", text="y"), lambda r: r.messages[-1].content
+    )
+    async with terminal(url) as screen:
+        await screen.say("Save")
+        for unclear in ("yes please", "ok go ahead", "y but not today", "e", "nope"):
+            await screen.shows("[y/N]")
+            screen.type(f"{unclear}\r")
+            await screen.shows("Type y alone")
+        assert saved == []
+        await screen.shows("[y/N]")
+        screen.type("Yes\r")
+        await screen.shows("Approved.", "[y/N]")
+        screen.type("No, not twice\r")
+        await screen.shows("Denied.", "Reason: not twice")
+
+    assert saved == ["x"]
+
+
+async def test_help_and_exit_are_commands_and_reach_no_model(app):
+    async with terminal(await app(lambda r: f"First came {r.messages[0].content}")) as screen:
+        await screen.say("/help")
+        await screen.shows("/attach", "/save", "/approvals", "/exit")
+        await screen.say("/tmp is full")
+        await screen.shows("First came /tmp is full")
+        screen.leave = "/exit\r"
+
+
+async def test_a_skill_called_help_can_still_be_forced(serve, tmp_path):
+    skill = "---\nname: help\ndescription: Helps.\n---\nBe kind."
+    write(
+        tmp_path, {"server/agents/a/agent.md": "Hi.", "server/agents/a/skills/help/SKILL.md": skill}
+    )
+    async with (
+        serving(tmp_path, model=ScriptedModel(lambda r: r.messages[-1].content)) as client,
+        terminal(f"--url={client.url}") as screen,
+    ):
+        await screen.say("/help")
+        await screen.shows("Use the help skill.")
 
 
 async def test_a_manager_answers_the_inbox_with_an_edit_or_a_reason(company, refunds):
@@ -265,6 +309,28 @@ async def test_piped_lines_are_turns_and_only_answers_reach_stdout(app, saved, t
     assert "Piped input cannot approve a call." in err and "\x1b" not in err
 
 
+async def test_a_pipe_gets_no_text_that_was_taken_back(serve, tmp_path):
+    spoke = asyncio.Event()
+
+    class Stalls:
+        async def run(self, request):
+            yield events.Text("It is fi")
+            spoke.set()
+            await asyncio.Event().wait()
+
+    settings = {"database_url": f"sqlite:///{tmp_path}/threads.db"}
+    first = await serve(create_agent(instructions=".", model=Stalls()), settings=settings)
+    chatting = asyncio.create_task(piped("Hi", f"--url={first.url}", cwd=tmp_path))
+    await spoke.wait()
+    agent = create_agent(instructions=".", model=ScriptedModel("It is four."))
+    await serve(agent, settings=settings | {"port": await shut_down(first)})
+
+    code, out, err = await chatting
+
+    assert (code, out) == (0, "It is four.\n")
+    assert "was cut off" in err and "restarted" not in err
+
+
 async def test_piped_input_stops_with_1_at_an_answer_that_fails(app, tmp_path):
     url = await app(ModelError("Down."), "Never asked for.")
 
@@ -347,7 +413,8 @@ async def test_piped_text_names_no_files_but_flags_do(shouter, tmp_path):
     write(tmp_path, {"a.txt": "one", "secret.txt": "two"})
 
     flags = shouter, "--attach=a.txt", "--save-to=out"
-    code, out, _ = await piped("/attach secret.txt\n", *flags, cwd=tmp_path)
+    code, out, err = await piped("/attach secret.txt\n", *flags, cwd=tmp_path)
 
     assert (code, out) == (0, "Done.\n")
+    assert "/attach is a command only at a terminal" in err
     assert [path.read_text() for path in tmp_path.glob("out/*")] == ["ONE"]
