@@ -24,12 +24,20 @@ def check(root: Path, model: str | None) -> None:
     """Load the project and list its agents, without serving or calling a model."""
     app = project_app(root, model)
     configure_logs(app.settings.production)
-    click.echo(run(_summary(app)))
+    run(_check(app))
 
 
-async def _summary(app: App) -> str:
+async def _check(app: App) -> None:
     async with loaded(app) as registry:
-        return describe(registry, plugin_of(app, Agents).approval.require_for_destructive)
+        click.echo(describe(registry, plugin_of(app, Agents).approval.require_for_destructive))
+        faults = {
+            f"The MCP server '{server}' is required, and {reason}. Its agents would refuse to run."
+            for agent in registry.agents.values()
+            for server, required, reason in agent.outages()
+            if required
+        }
+    if faults:
+        raise ConfigError("\n".join(sorted(faults)))
 
 
 def project_app(root: Path, model: str | None) -> App:

@@ -108,6 +108,9 @@ def _describe(agent: RegisteredAgent, is_default: bool, gate: bool) -> str:
         for tool in agent.tools
         if not tool.delegates
     ]
+    tools += [
+        f"{s.outage.server} (MCP server, unavailable)" for s in agent.sources.values() if s.outage
+    ]
     rows = {
         "model": [*map(model_name, members_of(agent.adapter))],
         "tools": tools + [f"{tool.id} (hosted)" for tool in agent.hosted_tools],

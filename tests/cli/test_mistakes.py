@@ -4,6 +4,8 @@ import subprocess
 import sys
 
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer as WebServer
 
 from appkit import ConfigError, create_app
 from appkit.testing import ScriptedModel, serving
@@ -38,6 +40,27 @@ async def test_a_broken_env_file_stops_the_command_and_is_not_quoted(project, co
 
     assert code == 1 and said in err
     assert "hush" not in err and "Traceback" not in err
+
+
+@pytest.mark.parametrize("required", [True, False])
+async def test_check_fails_on_an_mcp_server_that_refuses_only_if_it_is_required(project, required):
+    async def refuses(request):
+        raise web.HTTPUnauthorized
+
+    app = web.Application()
+    app.router.add_route("*", "/mcp", refuses)
+    async with WebServer(app) as server:
+        agent = f"""
+            from appkit import create_agent, mcp_server
+
+            crm = mcp_server("crm", "{server.make_url("/mcp")}", required={required})
+            agent = create_agent(instructions="Hi.", model="{CLAUDE}", tools=[crm])
+            """
+        write(project, {"server/agents/agent/agent.py": agent})
+        code, out, err = await cli("check", cwd=project)
+
+    assert code == required and "crm (MCP server, unavailable)" in out
+    assert ("The MCP server 'crm' is required" in err) == required
 
 
 async def test_a_misspelt_variable_is_named_and_one_of_the_users_own_is_not(project):
