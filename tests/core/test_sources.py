@@ -133,6 +133,29 @@ async def test_documents_come_in_the_usual_forms(ask, documents):
     assert json.loads(made.output)["documents"] == [{"number": 1, **LEAVE}]
 
 
+async def test_a_column_of_texts_is_a_document_each(ask):
+    [made] = (await ask(pandas.Series(["a", "b"], index=[7, 3]))).tool_calls
+
+    assert [document["text"] for document in json.loads(made.output)["documents"]] == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("documents", "said"),
+    [
+        ([("30 days.", 0.9)], "not a tuple"),
+        ([["30 days.", "20 days."]], "not a list"),
+        (zip([LEAVE], [0.9], strict=True), "not a tuple"),
+        (Chunk(page_content="30 days.", metadata={}), "takes a list"),
+        (b"30 days.", "takes a list"),
+    ],
+)
+async def test_what_is_no_list_of_documents_fails_the_call(ask, documents, said):
+    chat = await ask(documents)
+
+    assert chat.tool_calls[0].is_error and said in chat.tool_calls[0].output
+    assert chat.sources == []
+
+
 def test_one_document_is_no_list():
     with pytest.raises(TypeError, match="takes a list"):
         Documents(LEAVE)

@@ -12,13 +12,14 @@ from urllib.parse import urlsplit
 
 from appkit.core.messages import Message, Source, as_title
 from appkit.core.text import MAX_RESULT_CHARS, fitting, plain, shorten, shown_part, to_json
-from appkit.core.values import simpler
+from appkit.core.values import Fields, simpler
 
 MAX_DOCUMENTS = 100
 MAX_URL_CHARS = 2000
 MIN_VALUE_CHARS = 200
 NOTE_CHARS = 300
 HOW_TO_CITE = "Cite each document that you use by its number, as in [{}], right after the claim."
+NO_LIST = 'Documents takes a list, as in Documents([{"text": ...}]).'
 MAX_RANGE = 20  # a longer one, such as [1-100], is an interval and no citation
 
 # What search indexes and retrieval libraries call them.
@@ -51,8 +52,8 @@ class Documents:
     """
 
     def __init__(self, documents: Iterable[object]) -> None:
-        if isinstance(documents, str | Mapping) or not isinstance(documents, Iterable):
-            raise TypeError('Documents takes a list, as in Documents([{"text": ...}]).')
+        if isinstance(documents, str | bytes | Mapping) or not isinstance(documents, Iterable):
+            raise TypeError(NO_LIST)
         self.documents = documents
 
     def fitted(self, mask: Callable[[str], str]) -> tuple[list[Document], bool]:
@@ -60,7 +61,7 @@ class Documents:
 
         Long values are shortened before any document is left out.
         """
-        found = [_document(d, mask) for d in islice(simpler(self.documents), MAX_DOCUMENTS + 1)]
+        found = [_document(d, mask) for d in islice(_items(self.documents), MAX_DOCUMENTS + 1)]
         chars, room = MAX_RESULT_CHARS, MAX_RESULT_CHARS - NOTE_CHARS
         while True:
             short = [_shortened(document, chars) for document in found[:MAX_DOCUMENTS]]
@@ -122,6 +123,15 @@ def _is_web_page(address: str) -> bool:
     return parts.scheme in ("http", "https") and bool(parts.hostname) and "@" not in parts.netloc
 
 
+def _items(documents: Iterable[object]) -> Iterable[object]:
+    if hasattr(type(documents), "iloc") and getattr(documents, "ndim", 0) == 1:
+        return documents  # a column of pandas, which `simpler` would read as one record
+    items: Iterable[object] = simpler(documents)
+    if isinstance(items, Fields | Mapping):  # one record that can be iterated, as pydantic's can
+        raise TypeError(NO_LIST)
+    return items
+
+
 def _document(given: object, mask: Callable[[str], str]) -> Document:
     record = _fields(given)
     if isinstance(about := record.get("metadata"), Mapping):  # as LangChain and MLflow have it
@@ -144,6 +154,11 @@ def _document(given: object, mask: Callable[[str], str]) -> Document:
 
 def _fields(given: object) -> Mapping[Any, Any]:
     record = given if isinstance(given, Mapping) else plain(given)
+    if isinstance(record, list):  # it could be a text and its score, a title and a text, or a page
+        raise TypeError(
+            f"Each of Documents is a text or a record with named fields, not a "
+            f'{type(given).__name__}. Write {{"text": text, "score": score}}, or flatten the list.'
+        )
     return record if isinstance(record, Mapping) else {"text": record}
 
 
