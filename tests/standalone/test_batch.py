@@ -373,7 +373,7 @@ async def test_a_cancelled_batch_tells_what_each_row_had_done():
 
 SCRIPT = """
     import asyncio, sys
-    from appkit import Finish, create_agent, events, run_batch_sync, stream_batch_sync
+    from appkit import Finish, create_agent, events, run_batch, run_batch_sync, stream_batch_sync
 
     class Model:
         async def run(self, request):
@@ -393,15 +393,22 @@ SCRIPT = """
     """
 
 
-async def script(folder, *rows, stderr=asyncio.subprocess.PIPE):
-    path = write(folder, {"job.py": SCRIPT}) / "job.py"
+ASYNC_SCRIPT = SCRIPT.replace(
+    "run_batch_sync(agent, sys.argv[1:], concurrency=2)",
+    "asyncio.run(run_batch(agent, sys.argv[1:], concurrency=2))",
+).replace("stopped.results", "stopped.__context__.results")
+
+
+async def script(folder, *rows, source=SCRIPT, stderr=asyncio.subprocess.PIPE):
+    path = write(folder, {"job.py": source}) / "job.py"
     return await asyncio.create_subprocess_exec(
         sys.executable, path, *rows, stdout=asyncio.subprocess.PIPE, stderr=stderr
     )
 
 
-async def test_ctrl_c_keeps_every_finished_row_and_a_pipe_gets_no_bar(tmp_path):
-    process = await script(tmp_path, "a", "stuck", "b", "c", "stuck")
+@pytest.mark.parametrize("source", [SCRIPT, ASYNC_SCRIPT], ids=["sync", "asyncio.run"])
+async def test_ctrl_c_keeps_every_finished_row_and_a_pipe_gets_no_bar(tmp_path, source):
+    process = await script(tmp_path, "a", "stuck", "b", "c", "stuck", source=source)
     await process.stdout.readexactly(len("stuck\n") * 2)
 
     process.send_signal(signal.SIGINT)
