@@ -39,6 +39,7 @@ class Retrying(_Event, frozen=True):
     attempt: int
     wait_ms: int
     status: int = 0  # of the model's refusal
+    code: str = ""  # of that refusal, and safe to log
 
 
 class FellBack(_Event, frozen=True):

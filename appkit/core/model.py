@@ -72,6 +72,7 @@ class ServiceError(ModelError):
         self.summary = summary  # in our own words
         self.is_outage = False  # whether another model may be asked in its place
         self.status = 0  # of the refusal, if the call may be made again
+        self.code = ""  # of the refusal, and safe to log
         self.retry_after: float | None = None  # seconds
 
 

@@ -115,10 +115,11 @@ class HttpAdapter:
             attempt += 1
             wait = http.backoff(attempt, refusal.retry_after)
             if wait is None or not _is_transient(refusal):
-                if negotiation.unexplained and not (too_long(refusal) or _is_transient(refusal)):
+                is_plain = too_long(refusal) or _is_transient(refusal) or _is_spent(refusal)
+                if negotiation.unexplained and not is_plain:
                     refusal = negotiation.unexplained
                 raise self.failure(refusal, route)
-            yield Retrying(attempt, round(wait * 1000), refusal.status)
+            yield Retrying(attempt, round(wait * 1000), refusal.status, _code_of(refusal))
             with deadline:
                 await asyncio.sleep(wait)
 
@@ -130,11 +131,13 @@ class HttpAdapter:
         stop = "." if advice and refusal.message[-1:].isalnum() else ""
         text = summary = f"{start}: {refusal.message}{stop} {advice}".strip()
         if refusal.status:  # the words are the service's, and may quote the conversation
-            code = f" ({refusal.code})" if re.fullmatch(r"[\w.-]{1,64}", refusal.code) else ""
+            code = f" ({refusal.code})" if _code_of(refusal) else ""
             summary = f"{start}{code}. {advice}".strip()
         error = (WindowFull if too_long(refusal) and not begun else ServiceError)(text, summary)
-        error.is_outage = _is_transient(refusal) or refusal.status in (404, 501)
-        error.status, error.retry_after = refusal.status, refusal.retry_after
+        is_spent = _is_spent(refusal)
+        error.is_outage = is_spent or _is_transient(refusal) or refusal.status in (404, 501)
+        error.status = 0 if is_spent else refusal.status
+        error.code, error.retry_after = _code_of(refusal), refusal.retry_after
         return error
 
 
@@ -147,7 +150,17 @@ async def _post(negotiation: Negotiation) -> aiohttp.ClientResponse | Refusal:
     return response if response.status == 200 else await Refusal.read(response)
 
 
+def _code_of(refusal: Refusal) -> str:
+    """The refusal's code, unless it is prose, which may quote the conversation."""
+    return refusal.code if re.fullmatch(r"[\w.-]{1,64}", refusal.code) else ""
+
+
+def _is_spent(refusal: Refusal) -> bool:
+    """Whether the account's quota is used up, which OpenAI answers with 429 too."""
+    return refusal.code == "insufficient_quota" and refusal.retry_after is None
+
+
 def _is_transient(refusal: Refusal) -> bool:
     """Whether the same request may succeed after a wait."""
-    lasting = invalid(refusal) or too_long(refusal)
+    lasting = invalid(refusal) or too_long(refusal) or _is_spent(refusal)
     return not lasting and (refusal.transient or refusal.status in (0, 200))

@@ -54,18 +54,18 @@ class Throttled:
                 async with aclosing(events_of(self._adapter, request)) as events:
                     async for event in events:
                         if isinstance(event, Retrying) and event.status == TOO_MANY and not spoke:
-                            retry_after = event.wait_ms / 1000
+                            retry_after, code = event.wait_ms / 1000, event.code
                             break
                         spoke = spoke or isinstance(event, Text)
                         yield event
                     else:
                         self._speed_up(time.monotonic() - began)
                         return
-                self._slow_down(began, retry_after)
+                self._slow_down(began, retry_after, code)
             except ServiceError as error:
                 if error.status != TOO_MANY or spoke:
                     raise
-                self._slow_down(began, retry_after := error.retry_after or 0)
+                self._slow_down(began, retry_after := error.retry_after or 0, error.code)
             finally:
                 self._under_way -= 1
                 self._one_ended.set()
@@ -77,17 +77,17 @@ class Throttled:
         self._limit += 1 / self._limit
         self._usual_seconds += (seconds - self._usual_seconds) / 8
 
-    def _slow_down(self, began: float, seconds: float) -> None:
-        now = time.monotonic()
+    def _slow_down(self, began: float, seconds: float, code: str) -> None:
+        now, why = time.monotonic(), f" ({code})" if code else ""
         self._refused_since = min(self._refused_since, now)
         if now + seconds - self._refused_since > PATIENCE_SECONDS:
             self._limit = math.inf  # so that the other rows learn it quickly
             raise ModelError(
-                f"Model '{self.name}' answered 429, and its rate limit does not pass within "
-                f"{PATIENCE_SECONDS:.0f} s. Its quota may be used up."
+                f"Model '{self.name}' answered 429{why}, and its rate limit does not pass "
+                f"within {PATIENCE_SECONDS:.0f} s. Its quota may be used up."
             )
         if self._cut_at == -math.inf:
-            log.warning("the batch has met a rate limit, and slows down", model=self.name)
+            log.warning(f"the batch has met a rate limit{why}, and slows down", model=self.name)
         self._paused_until = max(self._paused_until, now + seconds)
         if began > self._cut_at:  # calls that began before the last cut must not cut again
             self._limit, self._cut_at = max(min(self._limit, self._most) / 2, 1), now

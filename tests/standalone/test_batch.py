@@ -496,6 +496,32 @@ async def test_a_quota_that_has_run_out_fails_rows_in_the_end(
     assert sum("answered 429" in r.error and "quota" in r.error for r in results if r.error) == 39
 
 
+async def test_a_spent_quota_is_not_waited_for(workspace, models, logs):
+    models.otherwise = lambda body: refuse(429, "insufficient_quota", "Check your plan.")
+
+    with pytest.raises(ModelError, match=r"The batch stopped.*Check your plan"):
+        await run_batch(agent(CLAUDE), ["a"] * 50, concurrency=4)
+
+    assert "rate limit" not in str(logs) and "Check your plan" not in str(logs)
+
+
+async def test_a_spent_quota_moves_on_to_a_fallback(workspace, models):
+    models.will(refuse(429, "insufficient_quota", "Check your plan."), says("Hi"))
+
+    [result] = await run_batch(agent(["databricks-spent", "databricks-spare"]), ["a"])
+
+    assert (result.text, result.model) == ("Hi", "databricks-spare")
+
+
+@pytest.mark.parametrize(("code", "why"), [("TOO_FAST", " (TOO_FAST)"), ("my secret", "")])
+async def test_a_rate_limit_is_logged_by_its_code_alone(workspace, models, logs, brisk, code, why):
+    models.will(refuse(429, code, "Not now: my secret", {"Retry-After": "0"}), says("Hi"))
+
+    await run_batch(agent(CLAUDE), ["my secret"])
+
+    assert f"has met a rate limit{why}, and" in str(logs) and "my secret" not in str(logs)
+
+
 async def test_a_list_of_models_that_are_all_rate_limited_is_waited_for(workspace, models, brisk):
     models.will(*(rate_limited() for _ in range(10)), says("Hi"))
 
