@@ -159,7 +159,7 @@ async def test_a_cut_connection_resumes_and_so_does_a_run_after_a_restart(page, 
         rendering.set()
         for _ in ("live", "stored"):
             await expect(answer).to_have_text("un deux")
-            await expect(page.locator(".notice")).to_contain_text(["The server restarted"])
+            await expect(page.locator(".notice")).to_contain_text(["This answer was cut off"])
             await expect(button(page, "Stop")).to_be_hidden()
             await page.reload()
 
@@ -177,7 +177,7 @@ async def test_a_killed_server_s_write_is_unknown_and_its_run_is_recovered(page,
             relay.port = URL(second.url).port
 
             await expect(page.locator(".turn .state")).to_have_text("Outcome unknown")
-            notices = ["The server restarted", "may or may not have taken effect"]
+            notices = ["This answer was cut off", "may or may not have taken effect"]
             await expect(page.locator(".turn .notice")).to_contain_text(notices)
             await expect(thread_links(page)).to_have_text("PayRecovered")
 

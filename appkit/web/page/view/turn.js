@@ -98,7 +98,7 @@ function question(asked) {
 
 function remarks({ resumed, trimmed, unavailable = [], notices = [] }) {
   const texts = [
-    resumed && "The server restarted during this answer, and took it up again.",
+    resumed && "This answer was cut off, and the server took it up again.",
     TRIMMED[trimmed],
     ...unavailable.map(
       ({ server, reason }) => `The tools of ${server} were unavailable: ${reason}.`,
