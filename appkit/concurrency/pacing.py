@@ -13,6 +13,7 @@ from time import perf_counter
 from weakref import WeakValueDictionary
 
 LARGE_BYTES = 200_000  # work on less takes under a millisecond, and need not give way
+HUGE_BYTES = 1 << 20  # the mark for work that ordinary turns on long threads do too
 MAX_REST_SECONDS = 0.05
 BACK_OFF_SECONDS = 0.25
 

@@ -26,6 +26,7 @@ async def delete_thread(runs: Runs, thread_id: str, user_id: str) -> bool:
             del on_it[0]
         if thread := await runs.thread(thread_id, user_id):
             size = await weigh(thread.messages)
+            del thread  # or many long ones would stay in memory while they wait to be deleted
     deleted = await store_call(ledger.delete(user_id, thread_id, size))
     await runs.supervisor.interrupt(on_it)  # those that had to read it in order to stop
     return deleted

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from appkit.concurrency.pacing import LARGE_BYTES, give_way
 from appkit.core.events import Ended, Event, Text
 from appkit.core.recent import Recent
 
@@ -22,7 +23,16 @@ _EVENT_BYTES = 100  # what Python spends on an event beside its content
 
 
 class Journal:
-    __slots__ = ("_readers", "_withheld", "closed", "events", "is_cut", "shown", "size")
+    __slots__ = (
+        "_last_large",
+        "_readers",
+        "_withheld",
+        "closed",
+        "events",
+        "is_cut",
+        "shown",
+        "size",
+    )
 
     def __init__(self) -> None:
         self.events: list[Event] = []
@@ -31,6 +41,7 @@ class Journal:
         self.closed = False  # this process will add no more
         self.is_cut = False  # the ledger may lack events that were shown, so readers reconnect
         self._withheld: deque[int] | None = None  # the positions of those events
+        self._last_large = -1  # the position of the last event that is costly to send
         self._readers: list[asyncio.Future[None]] = []
 
     @property
@@ -50,6 +61,8 @@ class Journal:
         self.events.append(event)
         content = event.text if isinstance(event, Text) else msgspec.json.encode(event)
         self.size += len(content) + _EVENT_BYTES
+        if len(content) > LARGE_BYTES:
+            self._last_large = len(self.events) - 1
         if not self._withheld:
             self.shown += 1
             self._wake_readers()
@@ -74,7 +87,9 @@ class Journal:
         while start >= self.shown and not self.closed:
             self._readers.append(more := asyncio.get_running_loop().create_future())
             await more
-        if self.shown - start > MAX_BATCH:  # a long replay lets other runs have their turn
+        if start <= self._last_large:
+            await give_way()
+        elif self.shown - start > MAX_BATCH:  # a long replay lets other runs have their turn
             await asyncio.sleep(0)
         return self.events[start : min(self.shown, start + MAX_BATCH)]
 

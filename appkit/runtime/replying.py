@@ -12,7 +12,7 @@ from functools import partial
 import msgspec
 from msgspec.structs import replace
 
-from appkit.concurrency.pacing import give_way
+from appkit.concurrency.pacing import HUGE_BYTES, give_way
 from appkit.core import notes
 from appkit.core.events import Notice, Text, Thinking, Trimmed
 from appkit.core.messages import Message, Usage, aside_id
@@ -114,6 +114,8 @@ class ModelJob(Job):
             whole, size = with_result_ids(whole, context.recorder.log.results), None
         budget = known = windows.budget(key, run_id)
         fits = size is not None and size <= budget
+        if size and size > HUGE_BYTES:
+            await give_way()
         messages, trimmed = (
             (whole, None) if fits else await self._fitted(whole, budget, request.tools)
         )

@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable, Sequence
 import msgspec
 
 from appkit.concurrency.chores import Chore
-from appkit.concurrency.pacing import give_way
+from appkit.concurrency.pacing import HUGE_BYTES, give_way
 from appkit.core.messages import Message
 from appkit.core.store import ThreadStore, all_threads
 from appkit.errors import TooLarge
@@ -21,7 +21,6 @@ from appkit.stores.database import Database, Statement, may, must
 
 RECOUNT_SECONDS = 600
 MAX_RECOUNTED = 10_000
-WEIGHED_AT_ONCE = 1 << 20  # bytes
 
 STORED = "COALESCE((SELECT bytes FROM stored_bytes WHERE user_id = $1), 0)"
 _SET = """INSERT INTO stored_bytes VALUES ($1, CAST($2 AS BIGINT))
@@ -44,11 +43,11 @@ class StorageFull(TooLarge):
 
 async def weigh(messages: Sequence[Message]) -> int:
     """Count the bytes that messages take in a store. A long thread is encoded in several goes."""
-    total, pause_at = 0, WEIGHED_AT_ONCE
+    total, pause_at = 0, HUGE_BYTES
     for message in messages:
         if total > pause_at:
             await give_way()
-            pause_at = total + WEIGHED_AT_ONCE
+            pause_at = total + HUGE_BYTES
         total += len(msgspec.json.encode(message))
     return total
 

@@ -98,8 +98,10 @@ class SqlThreadStore:
             *summary, total, text = rows[0]
             if summary[3] != known.created_at:  # not the thread that had this id before
                 known = _Read(summary[3], 0, [], 0)
-            read = [*known.messages, *_messages(f"[{text}]")] if text else known.messages
             chars, upto = len(text or ""), min(known.upto + PAGE_POSITIONS, total)
+            if chars > LARGE_BYTES:
+                await give_way()
+            read = [*known.messages, *_messages(f"[{text}]")] if text else known.messages
             known = _Read(known.created_at, upto, read, known.chars + chars)
             if upto == total:
                 if known.chars >= MIN_CACHED_CHARS:

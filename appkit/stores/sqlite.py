@@ -18,6 +18,7 @@ from threading import Thread
 from typing import Any, Self
 
 from appkit.concurrency.blocking import in_thread
+from appkit.concurrency.pacing import rest_after
 from appkit.core.messages import new_id
 from appkit.errors import ConfigError, Unavailable
 from appkit.stores.database import Dialect, Rows, Statement, Unmet, may
@@ -116,7 +117,9 @@ class Sqlite:
             return await self.write(*statements)
         self._uncopied = 0
         try:
-            await self.write(may("PRAGMA wal_autocheckpoint = 0"), *statements)
+            written = self.write(may("PRAGMA wal_autocheckpoint = 0"), *statements)
+            # Those who have waited for a long write must not wait for its copying too.
+            await (rest_after(written) if size > CHECKPOINT_BYTES // 2 else written)
             await self._copier.tidy(_CHECKPOINT)
         finally:
             # The log starts afresh only if what others have added meanwhile is copied too.

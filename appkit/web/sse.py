@@ -117,7 +117,7 @@ async def _relay(
     number = 0
     prefix = b"id: %b:" % run.id.encode()
     while batch := await run.read():
-        frames = b""
+        frames, size = b"", 0
         for event in batch:
             if isinstance(event, Resumed):  # the client may have read more than was stored
                 payloads = encoder.resumed(event, is_ahead=after >= number)
@@ -133,7 +133,7 @@ async def _relay(
                     frames += b"%b%d\nevent: %b\ndata: %b\n\n" % (prefix, number, name, data)
                 number += 1
             if len(frames) >= WRITE_BYTES:
-                await _write_much(response, frames)
+                await _write_much(response, frames, size := size + len(frames))
                 frames = b""
         if isinstance(batch[-1], Ended):
             await response.write_eof(frames)
@@ -143,19 +143,20 @@ async def _relay(
 
 async def _relay_data(run: RunReader, encoder: DataEncoder, response: web.StreamResponse) -> None:
     while batch := await run.read():
-        frames = b""
+        frames, size = b"", 0
         for event in batch:
             for payload in encoder.payloads(event):
                 frames += b"data: %b\n\n" % msgspec.json.encode(payload)
             if encoder.is_over:
                 return await response.write_eof(frames)
             if len(frames) >= WRITE_BYTES:
-                await _write_much(response, frames)
+                await _write_much(response, frames, size := size + len(frames))
                 frames = b""
         await response.write(frames)
     return await response.write_eof(data_frames(encoder.cut_off()))
 
 
-async def _write_much(response: web.StreamResponse, frames: bytes) -> None:
-    async with apart(len(frames)):
+async def _write_much(response: web.StreamResponse, frames: bytes, size: int) -> None:
+    """`size` counts all that this batch of events has come to so far."""
+    async with apart(size):
         await response.write(frames)

@@ -7,6 +7,7 @@ from typing import Any
 
 import asyncpg
 
+from appkit.concurrency.pacing import give_way
 from appkit.core.results.spreadsheet import Batches
 from appkit.core.results.tables import distinct
 from appkit.core.text import to_json
@@ -44,12 +45,16 @@ class Pool:
     async def connection_for(self, user_id: str) -> AsyncIterator[Connection]:
         connection: Connection
         async with self._places:
+            must_connect = not self._connections.get_idle_size()
             while True:
+                if must_connect:  # which takes the driver some milliseconds
+                    await give_way()
                 async with self._connections.acquire() as connection:
                     if await connection.claim(user_id):
                         yield connection
                         return
                     await connection.close()
+                must_connect = True
 
 
 @asynccontextmanager
