@@ -10,7 +10,7 @@ import aiohttp
 import psutil
 import uvloop
 
-from benchmarks.bystander import MAX_WAIT_MS, _bystander, put_first
+from benchmarks.bystander import HEADINGS, MAX_WAIT_MS, bystander, put_first
 from benchmarks.driver import CHAT, connect, events
 from benchmarks.lineup import start_model
 from benchmarks.model import Script
@@ -83,11 +83,11 @@ def under_load(
             working.result()
 
     started, cpu = time.perf_counter(), server.cpu_seconds()
-    with _bystander(server.url) as waits:
+    with bystander(server.url) as waits:
         uvloop.run(run())
     seconds, cpu, added = time.perf_counter() - started, server.cpu_seconds() - cpu, peak - before
-    print(f"{label:<28}{seconds:6.1f}{cpu:7.1f}{added / 1e6:10.0f}{waits[0]:9.0f}{waits[1]:7.0f}")
-    return added < MAX_ADDED_MB * 1e6 and max(waits) < MAX_WAIT_MS
+    print(f"{label:<28}{seconds:6.1f}{cpu:7.1f}{added / 1e6:10.0f}{waits}")
+    return added < MAX_ADDED_MB * 1e6 and waits.net < MAX_WAIT_MS
 
 
 def many(server: Server, engine: str, count: int) -> bool:
@@ -150,7 +150,7 @@ def main() -> None:
             with hooked as other, served(model, other) as server:
                 uvloop.run(singly(server))
         put_first(model.process.pid)  # from here on, it serves only the bystander
-        print(f"\n{'':<28}     s  CPU s  added MB  /health   turn (longest, in ms)")
+        print(f"\n{'':<28}     s  CPU s  added MB{HEADINGS} (longest, in ms)")
         kept = []
         for engine in (engine for engine in urls if engine in options.only):
             with served(model, root, APPKIT_DATABASE_URL=urls[engine]) as server:
