@@ -350,11 +350,11 @@ async def test_the_read_tool_finds_text_and_explains_mistakes(scripted):
 
 
 async def test_other_files_are_there_for_tools_in_later_turns_too(scripted):
+    data = sample_files.workbook()
+
     @tool
     def plain(ctx: ToolContext) -> list[object]:
-        return [
-            (f.name, f.size, f.read_sync() == sample_files.workbook()[: f.size]) for f in ctx.files
-        ]
+        return [(f.name, f.size, f.read_sync() == data) for f in ctx.files]
 
     @tool
     async def waiting(ctx: ToolContext) -> int:
@@ -363,7 +363,7 @@ async def test_other_files_are_there_for_tools_in_later_turns_too(scripted):
     client, requests = await scripted(
         "OK", [call("plain"), call("waiting")], tools=[plain, waiting]
     )
-    chat = await client.ask(files=[("a.xlsx", data := sample_files.workbook())])
+    chat = await client.ask(files=[("a.xlsx", data)])
     later = await client.ask("Open it.", thread_id=chat.thread_id)
 
     assert "You cannot see into it, but your tools may." in requests[0].messages[0].content

@@ -187,15 +187,14 @@ async def test_the_terminal_chat_rides_through_a_kill(start, tmp_path):
     url = f"sqlite:///{tmp_path}/threads.db"
     old = await start(url, HANG="1")
     chat = await spawn("chat", "--url", old.url, cwd=tmp_path, stdin=asyncio.subprocess.PIPE)
-    chat.stdin.write(b"talk\n")
-    await chat.stdout.readuntil(b"Half")
+    chat.stdin.write(b"call look:slow\n")
+    await old.logged("acting slow")
 
     await old.kill()
     await start(url, after=old)
 
-    answer, notes = await chat.communicate(b"")
-    assert (chat.returncode, answer.strip()) == (0, b"Half an answer")
-    assert b"The app restarted" in notes
+    answer, _ = await chat.communicate(b"")
+    assert (chat.returncode, answer) == (0, b"Re: did slow\n")
 
 
 async def test_the_terminal_chat_adopts_nothing(start, tmp_path):
