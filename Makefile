@@ -13,9 +13,10 @@ serve: $(VENV)/.base $(if $(filter-out local%,$(MODEL)),,$(VENV)/.local)
 	$(BIN)/python -m appkit serve $(ARGS)
 
 # Tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE, each would compile appkit anew.
+# They also wait a good deal, so three workers keep two cores busy.
 test: $(VENV)/.dev tests/hook/node_modules
 	$(BIN)/python -m compileall -q -x cli/template appkit
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 3 $(ARGS)
 
 test-recent: $(RECENT_PYTHON)
 	$(MAKE) test PYTHON=$(RECENT_PYTHON) VENV=.venv$(RECENT)
