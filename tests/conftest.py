@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 from appkit import AgentDefinition, Agents, Server, create_app
 from appkit.stores import timing
 from appkit.testing import ScriptedModel, serving
+from appkit.tracing.logs import configure_logs
 from tests.standin.models import Models
 from tests.standin.responses import Responses
 from tests.standin.sql import Warehouse
@@ -67,6 +68,7 @@ def impatient(monkeypatch):
 @pytest.fixture
 def logs():
     """The log's entries, as dicts."""
+    configure_logs(production=False)  # or capturing would pass for a program's own set-up, for good
     with structlog.testing.capture_logs() as entries:
         yield entries
 

@@ -89,6 +89,7 @@ async def test_readers_that_take_nothing_hold_one_share_and_are_dropped(serve, m
     client = await serve(agent(step, step, "Ok", "Hi"), thread_store=Counting())
     large, small = await client.ask("Go"), await client.as_user("bob").ask("Go")
     loads.clear()
+    both_loaded.clear()
     request = f"GET /api/agents/threads/{large.thread_id} HTTP/1.1\r\nHost: localhost\r\n\r\n"
 
     with ExitStack() as stack:
