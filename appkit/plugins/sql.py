@@ -19,7 +19,7 @@ Dialect = Literal["databricks", "postgres"]
 MAX_SQL_CHARS = 100_000
 QUICK_CHARS = 300  # which take half a millisecond at most, and need no thread
 TOKENS_BETWEEN_PAUSES = 500  # about half a millisecond
-PAUSE_SECONDS = 0.001
+PAUSE_SECONDS = 0.002
 
 MAX_NAME_CHARS = 63  # PostgreSQL reads no more of a name
 PIECE_CHARS = 2000
