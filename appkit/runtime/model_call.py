@@ -34,7 +34,7 @@ from appkit.runtime.jobs import Job
 T = TypeVar("T")
 
 MAX_REPLY_CHARS = 4 << 20
-QUICK_CHARS = 2000  # which are read in a few milliseconds, however many values they hold
+QUICK_CHARS = 2000  # longer arguments and typed answers are parsed in a thread
 CUT_OFF = "the reply reached its token limit in mid-call. Try again, more briefly."
 
 Shown = tuple[type[Text | Thinking], ...]

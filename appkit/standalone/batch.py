@@ -236,7 +236,10 @@ class Batch:
             with suppress(asyncio.CancelledError):  # by `close`, which wants the result
                 async with self._places, self._runner.start(question) as run:
                     await run.ended()
-            return (run.result(), run.stream.error_summary) if run else (_cancelled(), None)
+            # A run has no ending if its loop is closing, as when a script exits in mid-batch.
+            if not (run and (run.stream.journal.ending or run.stream.refusal)):
+                return _cancelled(), None
+            return run.result(), run.stream.error_summary
         except AppKitError as error:
             return _failed(text_of(error)), None
         except Exception as error:
