@@ -1,4 +1,3 @@
-import gc
 import os
 import signal
 from contextlib import AsyncExitStack
@@ -40,11 +39,6 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-
-
-def pytest_collection_finish():
-    """As `appkit serve` does. Walking all the tests and their libraries takes half a second."""
-    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

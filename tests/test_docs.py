@@ -18,6 +18,7 @@ EXAMPLES = {
     f"{page.stem}-{number}": code
     for page in PAGES
     for number, code in enumerate(re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text()), 1)
+    if "pyspark" not in code  # `make test-spark` runs that
 }
 
 

@@ -278,6 +278,7 @@ def test_an_endless_source_is_read_lazily_and_no_result_is_kept():
     with closing(stream_batch_sync(agent(), map(str, numbers), concurrency=4)) as results:
         for expected in range(1000):
             assert next(results).text == str(expected)
+        gc.collect()  # what earlier tests left
         kept = sum(isinstance(thing, RunResult) for thing in gc.get_objects())
 
     assert next(numbers) < 1030 and kept < 50
