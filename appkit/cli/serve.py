@@ -11,11 +11,9 @@ from pathlib import Path
 
 import click
 import structlog
-from aiohttp import web
 
 from appkit.app import App, plugin_of
 from appkit.cli.common import describe, model_option, no_agents, root_option, run
-from appkit.client import project
 from appkit.core.messages import Message
 from appkit.core.model import ModelRequest, members_of
 from appkit.core.settings import Settings
@@ -36,8 +34,6 @@ from appkit.stores.sqlite import SqliteThreadStore
 from appkit.web.identity import ApiKey
 
 EXIT_SECONDS = 14.5  # Databricks Apps kills the process 15 s after SIGTERM
-
-
 CACHED_PROMPTS = 4  # as many as llama.cpp keeps
 OPEN_FILES = 16_384
 REUSED_BYTES = 8 << 20
@@ -56,20 +52,13 @@ def serve(root: Path, reload: bool | None, **flags: object) -> None:
     """Serve the project's agents and the chat page."""
     app = load_app(root)
     app.overrides |= {name: value for name, value in flags.items() if value is not None}
+    app.overrides["project"] = root.resolve()
     app.overrides["reload"] = not Settings().production if reload is None else reload
     _allow_many_connections()
     _reuse_large_blocks()
     # The loop waits this long for a busy thread after each system call. The default is 5 ms.
     sys.setswitchinterval(0.0002)
-    _tell_project(plugin_of(app, Server), root)
     run(_serve(app))
-
-
-def _tell_project(server: Server, root: Path) -> None:
-    async def tell(request: web.Request) -> web.Response:
-        return web.json_response(project.mark_of(root))
-
-    server.routes = [web.get(f"/api/agents/{project.ROUTE}", tell), *server.routes]
 
 
 async def _serve(app: App) -> None:

@@ -13,7 +13,9 @@ from time import perf_counter
 from weakref import WeakValueDictionary
 
 LARGE_BYTES = 200_000  # work on less takes under a millisecond, and need not give way
-HUGE_BYTES = 1 << 20  # the mark for work that ordinary turns on long threads do too
+# Work on a whole thread or a whole commit gives way only above this size. An ordinary long thread
+# is over `LARGE_BYTES`, and its turns should not have to queue.
+HUGE_BYTES = 1 << 20
 MAX_REST_SECONDS = 0.05
 BACK_OFF_SECONDS = 0.25
 

@@ -29,6 +29,7 @@ def _is_production() -> bool:
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     root: Path = field(default_factory=Path.cwd)
+    project: Path | None = None  # the folder whose app this is, under `appkit serve`
     production: bool = field(default_factory=_is_production)
     app_name: str | None = _from_env("DATABRICKS_APP_NAME")  # set in Databricks Apps
     model: str | None = _from_env("APPKIT_MODEL")

@@ -13,7 +13,7 @@ from tempfile import mkdtemp
 import aiohttp
 from yarl import URL
 
-from appkit.client import ApiError, Client, parse_url, project
+from appkit.client import ApiError, Client, parse_url
 from appkit.client.access import PROBE_SECONDS, headers_for, reach
 from appkit.concurrency.blocking import in_thread
 from appkit.core.settings import env
@@ -23,6 +23,7 @@ from appkit.net import http
 from appkit.testing import serving
 from appkit.tracing.logs import configure_logs
 from appkit.web.identity import is_loopback
+from appkit.web.status import mark_of
 
 POLL_SECONDS = 0.2
 STOP_SECONDS = 15
@@ -64,7 +65,7 @@ async def _is_stranger(url: URL, headers: Mapping[str, str], root: Path) -> bool
     with suppress(ApiError, TimeoutError):
         async with asyncio.timeout(PROBE_SECONDS):
             client = Client(str(url), await headers_for(url, headers))
-            return bool(await client.request("GET", project.ROUTE) != project.mark_of(root))
+            return bool(await client.request("GET", "project") != mark_of(root))
     return await _listening(url)
 
 

@@ -18,7 +18,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from appkit.concurrency.pacing import give_way, rest_after
+from appkit.concurrency.pacing import HUGE_BYTES, give_way, rest_after
 from appkit.core.events import Ended, Event
 from appkit.core.messages import Message, Thread, ThreadSummary, new_id, now_ms
 from appkit.core.store import ThreadStore
@@ -41,8 +41,6 @@ from appkit.stores.sql import JoinedWrite, joining
 MAX_WAITING_PER_USER = 100
 _NO_LIMIT = 1 << 62
 KEY_MS = 24 * 3600 * 1000
-
-MAX_JOINED_CHARS = 1_000_000  # of events. They repeat their messages, so would double the commit
 
 Write = Callable[[], Awaitable[None]]
 State = Literal["queued", "running", "waiting"]
@@ -202,7 +200,7 @@ class Lease:
         upto = self.copied + len(events)
         journal = self._journal(upto, events) if events and self.entry.resumable else None
         chars = len(str(journal.values[-1])) if journal else 0
-        if messages and chars > MAX_JOINED_CHARS:
+        if messages and chars > HUGE_BYTES:  # events repeat their messages, so store them apart
             await give_way()
             await self.commit(messages, (), patience=patience)
             await give_way()
@@ -215,7 +213,7 @@ class Lease:
         give_up_at, failures = time.monotonic() + timing.RETRY_SECONDS * patience, 0
         while True:
             try:
-                if chars > MAX_JOINED_CHARS:
+                if chars > HUGE_BYTES:
                     await rest_after(self._database.write_large(chars, *statements))
                 else:
                     await self._write_once(messages, statements, again=failures > 0)

@@ -1,9 +1,12 @@
 """Routes that describe the app: its health, its agents and its metrics."""
 
 import asyncio
+import os
 from collections.abc import Collection
 from contextlib import suppress
+from hashlib import sha256
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from aiohttp import web
@@ -67,6 +70,19 @@ async def tools(request: web.Request) -> web.Response:
     principals = await require_access(request, agent)
     toolsets = (member.prompt_and_tools(None, principals)[1] for member in agent.family(principals))
     return json_reply({"tools": sorted({name for tools in toolsets for name in tools.names})})
+
+
+@routes.get("/api/agents/project")
+async def project(request: web.Request) -> web.Response:
+    """Say which project this app serves, so that evals never test another by accident."""
+    if not (folder := request.app[SETTINGS].project):
+        raise web.HTTPNotFound
+    return json_reply(mark_of(folder))
+
+
+def mark_of(folder: Path) -> dict[str, str]:
+    """Name a resolved folder by a hash, since the app's users need not learn the path."""
+    return {"folder": sha256(os.fsencode(folder)).hexdigest()}
 
 
 @routes.get("/metrics")

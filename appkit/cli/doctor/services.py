@@ -133,13 +133,12 @@ async def _mlflow(experiment: str) -> Verdict:
     if not find_spec("mlflow"):
         return Verdict("failed", "its client is missing", "Install appkit with the extra [mlflow].")
     server = TrackingServer(Workspace())
-    found = await server.experiment(experiment)
+    if not server.uri.startswith("databricks"):
+        return Verdict("ok", f"traces go to '{(await server.experiment(experiment))['name']}'")
     if tables := (await server.destination(experiment)).table_prefix:
         return Verdict("ok", f"traces go to {tables} in Unity Catalog")
-    if server.uri.startswith("databricks"):
-        detail = "spans go to cloud storage, which an app's network policy may block"
-        return Verdict("warning", detail, "Use an experiment that keeps traces in Unity Catalog.")
-    return Verdict("ok", f"traces go to '{found['name']}'")
+    detail = "spans go to cloud storage, which an app's network policy may block"
+    return Verdict("warning", detail, "Use an experiment that keeps traces in Unity Catalog.")
 
 
 def store_check(options: AgentOptions, settings: Settings) -> Check:
