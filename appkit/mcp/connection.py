@@ -135,7 +135,7 @@ class McpConnection:
 
         return opened()
 
-    async def _send(self, request: SessionCall, effect: Effect, ctx: ToolContext) -> Result:
+    async def _send(self, request: SessionCall, effect: Effect | None, ctx: ToolContext) -> Result:
         user = self._workspace.acting_as(ctx.caller)
         if self._endpoint and self._endpoint.takes_tokens:
             await user.login()  # which refuses, behind a proxy, a user who has no token
@@ -188,7 +188,7 @@ class McpConnection:
         stack.enter_context(own.acting_as(user))
         return own
 
-    def _tool_error(self, failure: Failure, effect: Effect, user: Workspace) -> ToolError:
+    def _tool_error(self, failure: Failure, effect: Effect | None, user: Workspace) -> ToolError:
         text = f"MCP server '{self.server.name}' failed: {self._explain(failure, user)}"
         if failure.harmless or effect == "read":
             return ToolError(text)

@@ -5,20 +5,22 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from appkit.core.hosted import HostedTool, McpServer
+from appkit.core.tools import Effect
 from appkit.errors import ConfigError, available
 
 
 class ServerKind(NamedTuple):
     scope: str | None = None  # what the app needs in its user_api_scopes
-    only_reads: bool = False
+    unmarked: Effect | None = "destructive"  # the effect of a tool that does not state one
     searches: bool = False  # so that its results can be cited
 
 
 _KINDS = {
-    "/api/2.0/mcp/genie": ServerKind("genie", only_reads=True),
-    "/api/2.0/mcp/vector-search": ServerKind("vector-search", only_reads=True, searches=True),
-    "/api/2.0/mcp/ai-search": ServerKind("ai-search", only_reads=True, searches=True),
-    "/api/2.0/mcp/functions": ServerKind("mcp.functions", only_reads=True),
+    "/api/2.0/mcp/genie": ServerKind("genie", unmarked="read"),
+    "/api/2.0/mcp/vector-search": ServerKind("vector-search", unmarked="read", searches=True),
+    "/api/2.0/mcp/ai-search": ServerKind("ai-search", unmarked="read", searches=True),
+    # A function changes no table, so it needs no approval. But it can call out, so it runs once.
+    "/api/2.0/mcp/functions": ServerKind("mcp.functions", unmarked=None),
     "/api/2.0/mcp/sql": ServerKind("sql"),
     "/api/2.0/mcp/external": ServerKind("catalog.connections"),
     "/ai-gateway": ServerKind("ai-gateway"),

@@ -26,7 +26,7 @@ MAX_DEFINITION_CHARS = 100_000
 MAX_INSTRUCTION_CHARS = 10_000
 
 SessionCall = Callable[[Session, Workspace], Awaitable[Result]]
-Send = Callable[[SessionCall, Effect, ToolContext], Awaitable[Result]]
+Send = Callable[[SessionCall, Effect | None, ToolContext], Awaitable[Result]]
 
 _READ_RESOURCE = types.Tool(
     name="read_resource",
@@ -62,7 +62,7 @@ class ToolMaker:
             log.warning("an MCP tool is left out", server=server.name, tool=remote.name, why=why)
             return None
         checked = _arguments(remote.input_schema)
-        effect = server.effect or _effect(remote.annotations, endpoint.kind.only_reads)
+        effect = server.effect or _effect(remote.annotations, endpoint.kind.unmarked)
 
         async def call(arguments: dict[str, Any], ctx: ToolContext) -> object:
             async def request(session: Session, user: Workspace) -> Result:
@@ -103,10 +103,11 @@ def _arguments(schema: dict[str, Any]) -> Arguments:
         return Arguments(schema, msgspec.json.decode)
 
 
-def _effect(marks: types.ToolAnnotations | None, server_only_reads: bool) -> Effect:
+def _effect(marks: types.ToolAnnotations | None, unmarked: Effect | None) -> Effect | None:
     """Read a tool's effect. In MCP, a tool that does not say otherwise is destructive."""
     marks = marks or types.ToolAnnotations()
-    unmarked = marks.read_only_hint is None and not marks.destructive_hint
-    if marks.read_only_hint or (unmarked and server_only_reads):
+    if marks.read_only_hint:
         return "read"
+    if marks.read_only_hint is None and not marks.destructive_hint and unmarked != "destructive":
+        return unmarked
     return "write" if marks.destructive_hint is False else "destructive"

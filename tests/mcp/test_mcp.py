@@ -213,7 +213,7 @@ async def test_a_servers_rule_is_for_its_gated_tools(legacy, serve):
     ("path", "annotations", "effect"),
     [
         ("genie/space", None, "read"),
-        ("functions/c/s", {"title": "Only a title"}, "read"),
+        ("functions/c/s", {"title": "Only a title"}, None),
         ("vector-search/c/s/i", None, "read"),
         ("ai-search/c/s/i", None, "read"),
         ("functions/c/s", WRITES, "destructive"),
@@ -701,6 +701,15 @@ async def test_a_possible_write_that_is_cut_off_is_not_repeated(server, serve, a
     assert "Outcome unknown" in chat.text
     assert len(server.calls) == 1
     assert (await client.ask("mcp.s.t", approve=True)).text == "t ran"
+
+
+async def test_a_catalog_function_needs_no_approval_and_is_not_repeated(managed, workspace, serve):
+    managed.offer("t", annotations=None).faults["tools/call"].append(DROP)
+    client = await serve(agent_of(mcp_server("s", "/api/2.0/mcp/functions/c/s")))
+
+    [use] = (await client.ask("mcp.s.t")).tool_calls
+
+    assert (use.disposition, len(managed.calls)) == ("unknown", 1)
 
 
 async def test_a_write_whose_reply_cannot_be_resumed_is_not_repeated(legacy, serve):
