@@ -15,7 +15,7 @@ from appkit.core.messages import FileRef, Message
 from appkit.core.model import ModelRequest
 from appkit.core.text import to_json
 from appkit.core.tools import Screen, ToolContext, tool
-from appkit.errors import Refused, ToolError, available
+from appkit.errors import HookFailed, Refused, ToolError, available
 from appkit.models import media
 from appkit.readers.readers import Excerpt, Picture, Read, Scale, Unreadable
 from appkit.readers.sandbox import opened
@@ -109,6 +109,8 @@ class _Describer:
                 )
             except FileGone:
                 texts.append(self._failed(ref, "is no longer there"))
+            except HookFailed as failure:
+                texts.append(self._failed(ref, f"could not be checked ({failure})"))
             except Refused as refusal:
                 texts.append(self._failed(ref, f"was refused ({str(refusal).rstrip('.')})"))
         beside = (replace(r, for_model=True) for r in message.files if r.id in self.attachments)

@@ -76,7 +76,7 @@ class ModelCall:
         self._span = self._parent_span.child("CHAT_MODEL", self.model, request)
         sent, context = request, job.context
         if any(map(_files_of, request.messages)):
-            sent = await with_files(request, context.files, self._notify, context.file_screen)
+            sent = await with_files(request, context.files, self.notify, context.file_screen)
         chars, finish = 0, None
         async with aclosing(self._events(sent)) as events:
             async for event in events:
@@ -96,7 +96,7 @@ class ModelCall:
                 elif isinstance(event, Retrying):
                     emit(event)
                 elif isinstance(event, Notice):
-                    self._notify(event)
+                    self.notify(event)
                 elif isinstance(event, FellBack):
                     self._fall_back(event, request)
                 else:
@@ -113,7 +113,7 @@ class ModelCall:
         if span:
             span.fail(error, self.text)
 
-    def _notify(self, notice: Notice) -> None:
+    def notify(self, notice: Notice) -> None:
         context = self._job.context
         if notice not in context.notices:
             context.notices.append(notice)

@@ -33,6 +33,7 @@ from appkit.core.text import result_text, to_json, well_formed
 from appkit.core.tools import Toolset
 from appkit.errors import AppKitError, ConfigError, ContextTooLong, DaySpent, Refused
 from appkit.logs import log
+from appkit.models.rewrites import without_unanswered
 from appkit.registry.prompt import todays_date
 from appkit.registry.registry import RegisteredAgent
 from appkit.runtime import window
@@ -54,6 +55,9 @@ from appkit.runtime.recorder import message_in
 MAX_INSTRUCTION_CHARS = 1_000_000
 ANSWER_BY_CALL = f"Give your answer by calling {FINAL_ANSWER}. Nothing else that you say is shown."
 ANSWER_AS_JSON = "Answer with nothing but JSON that fits this schema: {}"
+UNANSWERED_LEFT_OUT = (
+    "The model was not shown what was refused, or got no answer, in earlier turns."
+)
 
 _CUT_SHORT: dict[FinishReason, notes.Reason] = {
     "length": "max_output_tokens",
@@ -105,7 +109,7 @@ class ModelJob(Job):
         return None
 
     async def _ask_within_window(self, request: ModelRequest) -> tuple[str, Finish]:
-        """Send the conversation, and less of it for as long as the model finds it too long."""
+        """Send the conversation, and less of it for as long as it is too long or is refused."""
         context, windows = self.context, self.context.services.windows
         key = model_name(self._agent.adapter), context.thread_id
         run_id = context.recorder.log.opened.stream_id
@@ -119,6 +123,7 @@ class ModelJob(Job):
         messages, trimmed = (
             (whole, None) if fits else await self._fitted(whole, budget, request.tools)
         )
+        has_blanks = False
         while True:
             if len(messages) < len(whole):  # so what is left fills the window
                 await give_way()
@@ -135,6 +140,15 @@ class ModelJob(Job):
                 messages, trimmed = await self._fitted(whole, budget, request.tools)
                 if window.size(messages) >= refused:
                     raise
+            except Refused as refusal:
+                # What a hook refused in an earlier turn must not end every later one.
+                rest = without_unanswered(messages)
+                if call.said or call.thinking or call.spent or rest == [*messages]:
+                    raise
+                call.failed(refusal)
+                messages, has_blanks = rest, True
+        if has_blanks:
+            call.notify(Notice(UNANSWERED_LEFT_OUT))
         if budget != known:
             windows.remember(key, run_id, max(budget, window.size(messages)))
         return call.text, finish

@@ -485,6 +485,23 @@ async def test_a_file_that_on_message_refuses_is_left_out_and_the_thread_goes_on
     assert not any(r.files or "Top secret" in str(r.messages) for r in requests)
 
 
+async def test_a_file_on_which_on_message_fails_is_left_out_and_the_thread_goes_on(scripted):
+    class Scanner(Hooks):
+        async def on_message(self, ctx, text):
+            if len(text) > 10:
+                raise ValueError(text)
+            return text
+
+    client, requests = await scripted(hooks=[Scanner()])
+
+    chat = await client.ask("Hi", files=[("a.csv", CSV.encode())])
+    later = await client.ask("And now?", thread_id=chat.thread_id)
+
+    [notice] = chat.notices
+    assert notice.startswith("The model was not shown 'a.csv', which could not be checked")
+    assert later.text == "OK" and not any("Köln" in str(r.messages) for r in requests)
+
+
 async def test_a_worker_that_overruns_is_killed_and_replaced(scripted, monkeypatch):
     client, _ = await scripted()
     slow = sample_files.pdf(zlib.compress(b"BT (a) Tj ET " * 1_000_000))

@@ -172,6 +172,42 @@ async def test_the_user_is_told_why_a_hook_refused_an_answer(serve):
 
 
 @pytest.mark.parametrize(
+    ("question", "calls", "left"),
+    [
+        (CARD, [], ["[This message got no answer, and was left out.]"]),
+        (
+            "My card?",
+            [call("card_on_file")],
+            ["My card?", "[The tool ran. Its result got no answer, and was left out.]"],
+        ),
+    ],
+)
+async def test_a_thread_goes_on_without_what_a_hook_refused(serve, question, calls, left):
+    passed = []
+
+    class NoCards(Hooks):
+        async def around_model(self, ctx, request, call):
+            if CARD in str(request.messages):
+                raise Refused("No cards.")
+            passed.append([m.content for m in request.messages if m.content])
+            async for event in call(request):
+                yield event
+
+    client = await serve(agent(*calls, "Hello.", tools=[card_on_file]), hooks=[NoCards()])
+
+    refused = await client.ask(question)
+    later = await client.ask("Hi", thread_id=refused.thread_id)
+    again = await client.ask(CARD, thread_id=refused.thread_id)
+
+    assert (refused.reason, later.text) == ("content_filter", "Hello.")
+    assert later.notices == [
+        "The model was not shown what was refused, or got no answer, in earlier turns."
+    ]
+    assert passed[-1] == [*left, "Hi"]
+    assert (again.reason, again.notices) == ("content_filter", ["No cards."])
+
+
+@pytest.mark.parametrize(
     ("wrong", "fault"),
     [
         (["Hi", Finish()], "it yielded a str"),
