@@ -219,7 +219,7 @@ class _Walk:
                 self._tools(self._log.conversations[call.conversation_id], agent).names
             )
             return Settle(call, f"Unknown tool: {call.record.name}. {names}", "error")
-        if call.asked and tool.approval and tool.approval.by and not call.asked.by:
+        if call.asked and _has_other_deciders(tool, call.asked):
             return Settle(call, CHANGED.format("others have come to decide on it"), "not_run")
         is_unasked = not (call.asked or call.waived)
         if is_unasked and tool.needs_approval(self._terms.approval.require_for_destructive):
@@ -325,6 +325,12 @@ class _Walk:
             return True
         self.until = min(deadline, self.until or deadline)
         return False
+
+
+def _has_other_deciders(tool: Tool, asked: notes.Asked) -> bool:
+    """Whether the request went to anyone whom the tool's rule no longer names."""
+    by = tool.approval and tool.approval.by
+    return bool(by and not (asked.by and {*asked.by} <= {*by}))
 
 
 def _settle_unstartable(call: Call) -> Settle | None:

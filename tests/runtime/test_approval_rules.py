@@ -235,6 +235,17 @@ async def test_a_yes_under_an_old_rule_does_not_satisfy_a_stricter_one(company, 
     assert refunds.paid == []
 
 
+@pytest.mark.parametrize(("by", "paid"), [(["cfo"], []), ([*MANAGERS.by, "cfo"], [(7, 500)])])
+async def test_a_yes_counts_only_while_the_rule_names_who_was_asked(company, refunds, by, paid):
+    chat = await asking(old := await company(BIG, rule=MANAGERS))
+    ann = await company("Ok", rule=Approval(by=by), after=old)
+
+    await ann.as_user("mia").decide(chat.pending, True)
+
+    await chat.finish()
+    assert refunds.paid == paid
+
+
 async def test_with_nobody_to_ask_the_call_is_denied(refunds):
     agent = create_agent(instructions="", model=ScriptedModel(BIG, "No."), tools=[refunds.tool()])
 
