@@ -37,7 +37,7 @@ class StorageFull(TooLarge):
     def __init__(self, limit: int) -> None:
         super().__init__(
             f"Your threads have reached their limit of {limit:,} bytes, files included. "
-            "Delete some to go on."
+            "Delete some to go on. An upload that was never sent counts for a day."
         )
 
 
