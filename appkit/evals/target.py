@@ -42,14 +42,12 @@ async def connect(
     default = f"http://localhost:{env('DATABRICKS_APP_PORT') or 8000}"
     named = url or config.base_url or (server and server.url)
     address = parse_url(named or default)
-    # Every project has the same default port, and many have the same agents' ids.
-    is_stranger = not named and await _is_stranger(address, headers, root)
     running: AbstractAsyncContextManager[URL | None] = nullcontext()
-    if is_stranger:
-        doubt = f"What listens at {address} is not known to be this project's app."
-        if server:
-            raise ConfigError(f"{doubt} Stop it, or give web_server that `url` to evaluate it.")
-        say(f"{doubt} Pass --url to evaluate it. Starting the project's app.")
+    if doubt := await _doubt_about(address, bool(named), headers, root):
+        problem, advice = doubt
+        if server or named:
+            raise ConfigError(f"{problem} {advice}")
+        say(f"{problem} {advice} Starting the project's app.")
         running = _project_app(root)
     elif server:
         running = _command(server, parse_url(server.url) if server.url else address, root, say)
@@ -60,13 +58,24 @@ async def connect(
         yield await reach(started or address, headers)
 
 
-async def _is_stranger(url: URL, headers: Mapping[str, str], root: Path) -> bool:
-    """Whether something listens there that does not say that it serves this project."""
+async def _doubt_about(
+    url: URL, is_named: bool, headers: Mapping[str, str], root: Path
+) -> tuple[str, str] | None:
+    """Why what listens there must not be evaluated, and how to change that."""
+    if not is_loopback(url.host or ""):
+        return None
     with suppress(ApiError, TimeoutError):
         async with asyncio.timeout(PROBE_SECONDS):
-            client = Client(str(url), await headers_for(url, headers))
-            return bool(await client.request("GET", "project") != mark_of(root))
-    return await _listening(url)
+            said = await Client(str(url), await headers_for(url, headers)).request("GET", "project")
+        if said == {"folder": mark_of(root), "stale": False}:
+            return None
+        if said == {"folder": mark_of(root), "stale": True}:
+            return f"The app at {url} has not loaded the project's latest edits.", "Restart it."
+    # Every project has the same default port, and many have the same agents' ids.
+    if is_named or not await _listening(url):
+        return None
+    advice = "To evaluate it, name its address with --url or in the config."
+    return f"What listens at {url} is not known to be this project's app.", advice
 
 
 async def _listening(url: URL) -> bool:

@@ -39,6 +39,7 @@ class Project(Struct):
     skills: Sequence[Skill] = ()  # the shared ones
     broken: set[str] = field(default_factory=set)
     faults: list[Fault] = field(default_factory=list)
+    stamps: dict[Path, int] = field(default_factory=dict)  # see freshness.py
 
 
 def discover(root: Path, ambient: Mapping[str, AnyTool]) -> Project:

@@ -34,6 +34,7 @@ from appkit.models.adapters import adapter_for
 from appkit.models.fallbacks import Fallbacks
 from appkit.registry import toolkits
 from appkit.registry.discovery import AGENTS, Project, discover
+from appkit.registry.freshness import stamps_of_agents
 from appkit.registry.importer import fault_of
 from appkit.registry.options import AgentKind, AgentOptions, applies, skills_volume
 from appkit.registry.prompt import system_prompt
@@ -59,8 +60,13 @@ class Loader:
         self._resolver = resolver
 
     async def scan(self) -> Project:
-        ambient = by_name(self.options.tools)
-        return await in_thread(lambda: self.with_skills(discover(self.root, ambient)))
+        return await in_thread(self._scan, by_name(self.options.tools))
+
+    def _scan(self, ambient: Mapping[str, AnyTool]) -> Project:
+        stamps = stamps_of_agents(self.root) if self._resolver.settings.project else {}
+        project = self.with_skills(discover(self.root, ambient))
+        project.stamps = stamps  # taken first, so that an edit during the scan shows as one
+        return project
 
     def with_skills(self, project: Project) -> Project:
         """Add the shared skills, and those in the agents' folders, to a project. It blocks."""
@@ -80,7 +86,8 @@ class Loader:
             agents = await linker.link_all()
             if faults := project.faults + linker.faults:
                 raise DefinitionError(*faults)
-            return Registry(agents, self._default(definitions, project), resources.pop_all())
+            default = self._default(definitions, project)
+            return Registry(agents, default, project.stamps, resources.pop_all())
 
     def _definitions(self, project: Project) -> dict[str, AgentDefinition]:
         definitions = {name: found.definition for name, found in project.agents.items()}

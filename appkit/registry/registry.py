@@ -12,6 +12,7 @@ from appkit.core.model import Adapter
 from appkit.core.output import Output
 from appkit.core.tools import Approval, RunContext, Tool, Toolset, with_approval
 from appkit.errors import RequestError
+from appkit.registry.freshness import Stamps
 from appkit.registry.prompt import with_servers
 from appkit.registry.skills import Catalog
 
@@ -126,10 +127,15 @@ class Registry:
     """
 
     def __init__(
-        self, agents: Mapping[str, RegisteredAgent], default: str | None, resources: AsyncExitStack
+        self,
+        agents: Mapping[str, RegisteredAgent],
+        default: str | None,
+        stamps: Stamps,
+        resources: AsyncExitStack,
     ) -> None:
         self.agents = agents
         self.default = default
+        self.stamps = stamps
         self._resources = resources
 
     def find(self, agent_id: str | None) -> RegisteredAgent:

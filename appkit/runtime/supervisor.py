@@ -72,7 +72,7 @@ class Supervisor(Owner):
 
     def __init__(self, services: Services, ledger: Ledger, loader: Loader, recovers: bool) -> None:
         self.services, self.ledger, self.recovers = services, ledger, recovers
-        self.registry = Registry({}, None, AsyncExitStack())
+        self.registry = Registry({}, None, {}, AsyncExitStack())
         self.live: dict[str, Stream] = {}
         self.archive, self.lingering = Archive(), Lingering(ledger)
         self.metrics = Metrics(lambda: sum(not s.resting_since for s in self.live.values()))

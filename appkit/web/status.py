@@ -15,6 +15,7 @@ from appkit.concurrency.blocking import in_thread
 from appkit.core.caller import Caller
 from appkit.core.definition import AgentDefinition
 from appkit.errors import AppKitError, Forbidden, Unavailable
+from appkit.registry.freshness import is_stale
 from appkit.runtime.failures import store_call
 from appkit.tracing.metrics import CONTENT_TYPE
 from appkit.web.context import RUNS, SETTINGS, agents_of, require_access, supervisor_of
@@ -74,15 +75,17 @@ async def tools(request: web.Request) -> web.Response:
 
 @routes.get("/api/agents/project")
 async def project(request: web.Request) -> web.Response:
-    """Say which project this app serves, so that evals never test another by accident."""
-    if not (folder := request.app[SETTINGS].project):
+    """Say which project this app serves, so that evals test no other, and no older state of it."""
+    settings = request.app[SETTINGS]
+    if not settings.project or settings.app_name:
         raise web.HTTPNotFound
-    return json_reply(mark_of(folder))
+    stale = await in_thread(is_stale, settings.root, supervisor_of(request).registry.stamps)
+    return json_reply({"folder": mark_of(settings.project), "stale": stale})
 
 
-def mark_of(folder: Path) -> dict[str, str]:
+def mark_of(folder: Path) -> str:
     """Name a resolved folder by a hash, since the app's users need not learn the path."""
-    return {"folder": sha256(os.fsencode(folder)).hexdigest()}
+    return sha256(os.fsencode(folder)).hexdigest()
 
 
 @routes.get("/metrics")

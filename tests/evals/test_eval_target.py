@@ -72,6 +72,33 @@ async def test_the_app_on_the_default_port_is_used_by_its_own_project_alone(port
         assert await evaluate(shop) == (0, 2)
 
 
+@pytest.mark.parametrize("edited", ["server/words.py", "server/agents/agent/agent.py"])
+async def test_an_app_that_is_behind_its_files_is_not_evaluated(project, port, edited):
+    write(
+        project,
+        {"server/words.py": "", "server/agents/agent/agent.py": f"{AGENT}    import server.words"},
+    )
+
+    async with server_process(project, "--port", str(port)) as server:
+        write(project, {edited: "raise ValueError('A bad edit')"})
+        found, _, err = await cli("agent", "eval", cwd=project)
+        named, _, why = await cli("agent", "eval", "--url", str(server.client.url), cwd=project)
+
+    assert (found, named) == (1, 1)
+    assert "A bad edit" in err and "has not loaded the project's latest edits" in why
+
+
+async def test_an_app_that_has_reloaded_is_used(project, port):
+    async with server_process(project, "--port", str(port)) as server:
+        write(project, {"server/agents/agent/agent.py": AGENT.replace("Greet.", "Say hello.")})
+        await server.logged("reloaded")
+        evals(project, greets=GREETS)
+        code, _, _ = await cli("agent", "eval", cwd=project)
+        threads = (await server.client.request("GET", "threads"))["threads"]
+
+    assert (code, len(threads)) == (0, 1)
+
+
 async def test_an_unknown_app_is_reused_only_where_the_config_names_it(serve, port, tmp_path):
     project, puppet = tmp_path, Puppet()
     await serve(create_agent(instructions="Obey.", model=puppet), settings={"port": port})
