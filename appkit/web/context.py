@@ -58,8 +58,11 @@ def idempotency_key(request: web.Request, body: msgspec.Struct) -> Key | None:
     if not 0 < len(key) <= MAX_KEY_CHARS or not key.isprintable():
         problem = f"Idempotency-Key must be 1 to {MAX_KEY_CHARS} printable characters"
         raise InvalidField("Idempotency-Key", problem)
-    # With the key in it, the body's hash is of no use for guessing a short message.
-    hashed = key.encode(), key.encode() + msgspec.json.encode(body, order="sorted")
+    # The body's type stands for the route: each has its own fields, whichever path it is asked by.
+    agent = request.query.get("agent", "").encode(errors="replace")
+    asked = msgspec.json.encode(body, order="sorted") + agent
+    # With the key in it, the request's hash is of no use for guessing a short message.
+    hashed = key.encode(), key.encode() + asked
     return Key(*(sha256(data).hexdigest() for data in hashed))
 
 
