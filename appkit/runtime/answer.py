@@ -1,5 +1,8 @@
 """Folds a run's events into one answer, for callers that do not stream."""
 
+from collections.abc import Iterable
+
+from msgspec import Struct
 from msgspec.structs import astuple, replace
 
 from appkit.core.events import (
@@ -21,6 +24,29 @@ class MadeCall(ToolCall, frozen=True):
     output: str = ""
     is_error: bool = False
     disposition: Disposition | None = None
+
+
+class ToolProblem(Struct, frozen=True, omit_defaults=True):
+    """A call that did not succeed, or an MCP server that was down. This is its wire form too."""
+
+    tool: str
+    error: str
+    disposition: Disposition = "error"
+
+
+def went_wrong(result: MadeCall | ToolReturned) -> bool:
+    """`is_error` is false for a call that was not approved, and for an error that a hook caught."""
+    return result.is_error or result.disposition not in (None, "ok")
+
+
+def tool_problems(outcome: Outcome, calls: Iterable[MadeCall]) -> list[ToolProblem]:
+    """What a caller who sees only the answer must be told, since the model may not say it."""
+    down = [
+        ToolProblem(f"mcp.{e.server}", f"It is unavailable: {e.reason}.")
+        for e in outcome.unavailable
+    ]
+    failed = filter(went_wrong, calls)
+    return down + [ToolProblem(c.name, c.output, c.disposition or "error") for c in failed]
 
 
 class Answer:

@@ -120,10 +120,11 @@ class RunInput(Camel):
 
 
 def _decode(message: _Message) -> ClientMessage:
-    content = message.content or message.error or ""
+    content = message.content or []
     if isinstance(content, dict):
         raise InvalidField("messages", "a message's content is a string or a list")
-    texts, files = [], []
+    texts = [message.error] if message.error else []  # first, because a long result is cut
+    files = []
     for part in [_Part("text", content)] if isinstance(content, str) else content:
         if part.type == "text":
             texts.append(part.text)
@@ -265,6 +266,7 @@ class _Encoder(UiEncoder):
         else:
             handed = [call.id for call in outcome.handed_back]
             success = {"type": "success", **({"pendingToolCallIds": handed} if handed else {})}
+            # The protocol allows no `result` that is null.
             result = {} if outcome.output is None else {"result": outcome.output}
             yield {"type": "RUN_FINISHED", **self._run, "outcome": success, **result, **usage}
 

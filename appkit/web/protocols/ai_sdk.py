@@ -13,6 +13,7 @@ from appkit.core import events
 from appkit.core.messages import Outcome, Source, ToolCall
 from appkit.core.notes import CallerTool
 from appkit.core.text import from_model_json
+from appkit.runtime.answer import went_wrong
 from appkit.web.bodies import Id, Remark
 from appkit.web.context import path_id
 from appkit.web.files import url_of
@@ -208,7 +209,7 @@ class _Encoder(UiEncoder):
         was_refused = event.disposition in ("denied", "expired", "cancelled")
         if was_refused and event.call_id in self._asked and not event.is_error:
             yield {"type": "tool-output-denied", **call}
-        elif was_refused or event.is_error:
+        elif went_wrong(event):
             yield {"type": "tool-output-error", **call, "errorText": event.output}
         else:
             yield {"type": "tool-output-available", **call, "output": _value(event.output)}

@@ -17,10 +17,11 @@ from msgspec import UNSET, Struct, UnsetType, field
 from appkit.concurrency.blocking import in_thread
 from appkit.core.events import Event, ToolCalled
 from appkit.core.files import IMAGES
-from appkit.core.messages import FileRef
+from appkit.core.messages import Disposition, FileRef
+from appkit.core.text import shorten
 from appkit.errors import AppKitError, available
 from appkit.registry.registry import RegisteredAgent
-from appkit.runtime.answer import Answer
+from appkit.runtime.answer import Answer, tool_problems
 from appkit.runtime.runs import RunReader
 from appkit.web.bodies import check_text, read_body
 from appkit.web.context import agents_of
@@ -37,11 +38,15 @@ routes = web.RouteTableDef()
 WITH_HANDSHAKE = "2025-03-26", "2025-06-18", "2025-11-25"
 STATELESS = "2026-07-28"
 MAX_INLINE_BYTES = 600 << 10  # of the images in a result. Clients take events of up to 1 MiB
+MAX_ERROR_CHARS = 1000  # of each failed call, for the same reason
+TRIMMED = "Parts of the agent's earlier steps were left out, to fit its model's window."
 
 _INVALID_REQUEST, _NO_METHOD, _INVALID_PARAMS, _INTERNAL = -32600, -32601, -32602, -32603
 _HEADER_MISMATCH, _UNKNOWN_VERSION = -32020, -32022
 _CAPABILITIES: Payload = {"tools": {}}
 _UNCACHED: Payload = {"cacheScope": "private", "ttlMs": 0}  # agents differ by user and by reload
+# A calling model knows no dispositions, so it is told in words.
+_FATES: dict[Disposition, str] = {"ok": "ran", "unknown": "may or may not have taken effect"}
 _ARGUMENTS = {
     "type": "object",
     "properties": {
@@ -221,7 +226,7 @@ class _Call:
         outcome = answer.outcome
         problem = f"It stopped short ({outcome.reason})." if outcome.reason else outcome.error
         sources = "\n".join(f"[{s.number}] {s.title} {s.url}".strip() for s in outcome.sources)
-        texts = filter(None, (problem, answer.text, sources, *outcome.notices))
+        texts = filter(None, (problem, answer.text, sources, *_caveats(answer)))
         facts = {"model": outcome.model, "usage": outcome.usage, "mlflowTraceId": outcome.trace_id}
         result = {
             "content": [*map(_text, texts), *await self._files(answer.files)],
@@ -244,6 +249,16 @@ class _Call:
                     content[-1] = {"type": "image", "data": data, "mimeType": file.media_type}
                     room -= file.size
         return content
+
+
+def _caveats(answer: Answer) -> Iterator[str]:
+    """What the answer may not say. It goes in the content, because a model does not see `_meta`."""
+    yield from answer.outcome.notices
+    for problem in tool_problems(answer.outcome, answer.calls.values()):
+        fate, error = _FATES.get(problem.disposition, "failed"), problem.error
+        yield f"The agent's tool {problem.tool} {fate}: {shorten(error, MAX_ERROR_CHARS)}"
+    if answer.outcome.trimmed:
+        yield TRIMMED
 
 
 def _text(text: str) -> Payload:

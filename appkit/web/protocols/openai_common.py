@@ -10,7 +10,7 @@ from appkit.core.messages import FileRef, Outcome
 from appkit.core.notes import CallerTool
 from appkit.core.results.sources import Citation
 from appkit.errors import AppKitError, InvalidField, NotFound, Unavailable, available
-from appkit.runtime.answer import Answer, MadeCall
+from appkit.runtime.answer import Answer, MadeCall, tool_problems
 from appkit.runtime.runs import RunReader
 from appkit.web.bodies import Id, MlflowRunId
 from appkit.web.context import agents_of, supervisor_of
@@ -151,6 +151,7 @@ def our_fields(request: web.Request, outcome: Outcome, files: Sequence[FileRef])
         "answered_by": outcome.model,
         "sources": outcome.sources,
         "notices": outcome.notices,
+        "trimmed": outcome.trimmed,
         "files": described(request, files),
         "mlflow_trace_id": outcome.trace_id,
     }
@@ -158,10 +159,8 @@ def our_fields(request: web.Request, outcome: Outcome, files: Sequence[FileRef])
 
 
 def tool_errors(outcome: Outcome, calls: Iterable[MadeCall]) -> Payload:
-    errors = [(f"mcp.{e.server}", f"It is unavailable: {e.reason}.") for e in outcome.unavailable]
-    errors += [(call.name, call.output) for call in calls if call.is_error]
-    listed = [{"tool": tool, "error": error} for tool, error in errors]
-    return {"tool_errors": listed} if listed else {}
+    problems = tool_problems(outcome, calls)
+    return {"tool_errors": problems} if problems else {}
 
 
 def url_citation(citation: Citation) -> Payload:

@@ -100,7 +100,7 @@ class UiEncoder(ABC):
     - A client answers an approval only if the step has no other open call. So a gated call is shown
       when it is asked about, in a step of its own.
 
-    Of a sub-agent's work, only its gated calls and its files are shown.
+    Of a sub-agent's work, only its gated calls, its writes in doubt and its files are shown.
     """
 
     def __init__(self, request: web.Request, progress: Progress) -> None:
@@ -113,6 +113,7 @@ class UiEncoder(ABC):
         self._id_prefix, self._id_count = "", 0
         self._unshown: dict[str, ToolCall] = {}
         self._shown: set[str] = set()
+        self._told: set[tuple[object, ...]] = set()
         self._needs_step = True
         self._has_unstored_text = False  # a recovery would discard such text
 
@@ -148,7 +149,7 @@ class UiEncoder(ABC):
                     yield from self._step()
                     yield from self._show(call) if self._is_sure_to_run(call) else ()
             case events.ToolReturned(call_id, origin=origin, files=files):
-                if not origin and call_id in self._unshown:
+                if call_id in self._unshown and (not origin or event.disposition == "unknown"):
                     yield from self._show(self._unshown[call_id])
                 if call_id in self._shown:
                     yield from self.result(event)
@@ -163,15 +164,33 @@ class UiEncoder(ABC):
                 yield from self.take_back()
                 self._has_unstored_text = False
             case events.Notice(text):
-                yield self.custom("notice", {"text": text})
+                yield from self._tell("notice", text=text)
             case events.ToolsUnavailable(server, reason):
-                yield self.custom("tools_unavailable", {"server": server, "reason": reason})
+                yield from self._tell("tools_unavailable", server=server, reason=reason)
+            case events.Trimmed(origin=None):
+                yield from self._tell("trimmed", summarised=event.summarised)
             case events.Ended(outcome):
                 yield from self._close()
+                yield from self._tell_the_rest(outcome)
                 for call in outcome.handed_back:
                     yield from self.call(call, is_callers=True)
                 self.is_over = True
                 yield from self.ending(outcome)
+
+    def _tell(self, name: str, **value: object) -> Iterator[object]:
+        """Say a thing once, though each model call of the run may report it."""
+        if (remark := (name, *value.values())) not in self._told:
+            self._told.add(remark)
+            yield self.custom(name, value)
+
+    def _tell_the_rest(self, outcome: Outcome) -> Iterator[object]:
+        """Events that are made again from the thread have these only in their outcome."""
+        for text in outcome.notices:
+            yield from self._tell("notice", text=text)
+        for down in outcome.unavailable:
+            yield from self._tell("tools_unavailable", server=down.server, reason=down.reason)
+        if outcome.trimmed:
+            yield from self._tell("trimmed", summarised=outcome.trimmed == "summarised")
 
     def _ask(self, event: ApprovalPending) -> Iterator[object]:
         yield from self._close()

@@ -10,12 +10,14 @@ from pydantic import BaseModel
 
 from appkit import Finish, ModelError, ToolContext, Usage, create_agent, tool
 from appkit.core.events import Thinking
+from appkit.errors import ContextTooLong
 from appkit.testing import ScriptedModel, call
 from appkit.web import sse
 from tests.standin.mlflow import CLASSIC, Mlflow
 from tests.support.machine import CLIENTS, need
 from tests.support.protocols import heard, search
 from tests.support.restarts import shut_down
+from tests.web.protocols.test_told import LOST, pay
 
 pytestmark = pytest.mark.clients
 
@@ -246,6 +248,22 @@ async def test_use_chat_tools(start, model):
         "text: Shown."
     ]
     assert [t for t in heard(model) if t] == ["One", "shown 1", "Rain", "shown 2", "Shown.", "Two"]
+    assert await thread_count(client) == 1
+
+
+@pytest.mark.parametrize("scenario", ["ag-ui", "useChat tools"])
+async def test_a_sub_agents_write_in_doubt_and_a_trimmed_history(start, scenario):
+    inner = ScriptedModel(call("pay"), "x" * 20_000)
+    agents = {"child": create_agent(instructions="", model=inner, tools=[pay])}
+    first = call("agent-child", input="Pay"), ContextTooLong("Too long."), "Shown."
+    client = await start(*first, "Bye.", "Bye.", agents=agents)
+
+    seen = await node(client, scenario)
+
+    if scenario == "ag-ui":
+        assert ["tool", LOST] in seen["messages"] and "appkit.trimmed" in seen["custom"]
+    else:
+        assert "tool-pay: output-error" in seen[1] and "data-trimmed: undefined" in seen[1]
     assert await thread_count(client) == 1
 
 

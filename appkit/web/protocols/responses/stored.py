@@ -1,6 +1,6 @@
 """Responses that are over, read back from their threads."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from aiohttp import web
 
@@ -37,7 +37,7 @@ async def response_of(request: web.Request, response_id: str) -> Payload:
     return (
         new_response(outcome.id, outcome.agent, created_at, stored=True)
         | final_fields(request, outcome, _text(run), files)
-        | tool_errors(outcome, _failed_calls(run))
+        | tool_errors(outcome, _made_calls(run))
     )
 
 
@@ -87,10 +87,16 @@ def _text(run: Sequence[Message]) -> str:
     return history.answer_text([m for m in replies if not m.is_aside])
 
 
-def _failed_calls(run: Sequence[Message]) -> list[MadeCall]:
-    errors = {m.tool_call_id: m.content for m in run[1:] if m.is_error}
-    calls = (call for message in run[1:] for call in message.tool_calls if call.id in errors)
-    return [MadeCall(c.id, c.name, c.args, output=errors[c.id], is_error=True) for c in calls]
+def _made_calls(run: Sequence[Message]) -> Iterator[MadeCall]:
+    results = {m.tool_call_id: m for m in run[1:] if m.role == "tool"}
+    for call in (call for message in run[1:] for call in message.tool_calls):
+        if result := results.get(call.id):
+            yield MadeCall(
+                *(call.id, call.name, call.args),
+                output=result.content,
+                is_error=result.is_error,
+                disposition=result.disposition,
+            )
 
 
 def _handed_back(thread: Thread, call_id: str) -> ToolCall | None:
