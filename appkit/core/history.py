@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from appkit.core.messages import Message, ToolCall, without_asides
+from appkit.core.messages import Message, ToolCall, aside_id, new_id, without_asides
 from appkit.core.notes import Opened
 from appkit.core.text import to_json
 
@@ -24,6 +24,15 @@ def spoken(messages: Sequence[Message]) -> list[Message]:
 def with_sub_agents(messages: Sequence[Message]) -> list[Message]:
     """Return the messages with those of sub-agents, in the order in which they were stored."""
     return [*{m.id: _bare(m) for m in messages if m.parent_call_id or not m.is_aside}.values()]
+
+
+def for_branch(messages: Sequence[Message]) -> list[Message]:
+    """Copy messages for a new thread. The copies have no notes, so nothing in them can run.
+
+    Sub-agents' messages come too, because their results hold documents, tables and files.
+    """
+    copies = with_sub_agents(messages)
+    return [replace(m, id=aside_id() if m.is_aside else new_id()) for m in copies]
 
 
 def last_agent(messages: Sequence[Message]) -> str | None:

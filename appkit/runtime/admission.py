@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec import structs
 
@@ -29,7 +29,7 @@ from appkit.core.messages import (
     response_id,
 )
 from appkit.core.policy import Limits
-from appkit.core.text import to_json
+from appkit.core.text import to_json, well_formed
 from appkit.errors import (
     AppKitError,
     Conflict,
@@ -148,6 +148,15 @@ async def refuse_if_day_is_spent(services: Services, caller: Caller) -> None:
         raise DaySpent(limit)
 
 
+def past_arguments(text: str) -> dict[str, Any]:
+    """Read the arguments of a call in a client's history, which the model only looks back on.
+
+    Any that cannot be read are kept as text. Without them, it would see a call that was never made.
+    """
+    args, problem = read_arguments(text)
+    return {"arguments_as_written": well_formed(text)} if problem else args
+
+
 def _check_files(turn: Turn) -> None:
     if any(len(message.files) > MAX_FILES for message in turn.messages):
         raise InvalidField("attachments", f"A message can have at most {MAX_FILES} files.")
@@ -174,7 +183,7 @@ async def _screened(turn: Turn, agent: RegisteredAgent, services: Services, thre
 
     async def screen_call(call: ToolCall) -> ToolCall:
         text = await screen(given := to_json(call.args))
-        return call if text == given else structs.replace(call, args=read_arguments(text)[0])
+        return call if text == given else structs.replace(call, args=past_arguments(text))
 
     async def screen_message(message: Message) -> Message:
         calls = [await screen_call(call) for call in message.tool_calls]

@@ -25,7 +25,7 @@ from typing import Any
 
 from appkit.core import history, notes
 from appkit.core.caller import Caller
-from appkit.core.events import Event, Started, Text, ToolsUnavailable
+from appkit.core.events import Event, Notice, Started, Text, ToolsUnavailable
 from appkit.core.messages import Usage, now_ms
 from appkit.errors import AppKitError, Conflict, ThreadNotFound, Unavailable
 from appkit.registry.registry import RegisteredAgent, Registry
@@ -274,6 +274,8 @@ class Stream:
         recorder.emit(Started(entry.id, entry.response_id, agent.id, thread_id))
         for outage in outages:
             recorder.emit(ToolsUnavailable(outage.server, outage.reason))
+        for notice in turn.notices:
+            recorder.emit(Notice(notice))
         self.admitted.set()
         if stop:
             work.stop(stop)

@@ -45,6 +45,7 @@ class Turn:
     output: dict[str, Any] | None = None  # a JSON schema, for an agent that has no `output`
     tools: Sequence[CallerTool] = ()
     files: dict[str, File] = field(default_factory=dict)  # the files of `messages`, by id
+    notices: Sequence[str] = ()  # what the user should know about their request
 
 
 @dataclass(kw_only=True)

@@ -14,12 +14,11 @@ from urllib.parse import unquote_to_bytes
 from aiohttp import web
 from msgspec import Meta, Struct
 
-from appkit.core.arguments.parsing import read_arguments
-from appkit.core.files import MAX_FILES, File
+from appkit.core.files import MAX_FILES, File, FileGone
 from appkit.core.messages import Message, Role, ToolCall
 from appkit.core.text import result_text
 from appkit.errors import InvalidField
-from appkit.runtime.admission import MAX_THREAD_MESSAGES
+from appkit.runtime.admission import MAX_THREAD_MESSAGES, past_arguments
 from appkit.runtime.uploads import received
 from appkit.web.bodies import MAX_MESSAGE_CHARS
 from appkit.web.files import attachment
@@ -29,6 +28,7 @@ from appkit.web.protocols.large_bodies import Spool
 
 MAX_FILES_IN_REQUEST = 100
 MAX_ARGUMENT_CHARS = 200_000
+FILE_GONE = "\n\n[A file that was attached here is no longer there.]"  # ends its message's text
 
 BOUNDED = Meta(max_length=MAX_THREAD_MESSAGES)  # for the lists in a request
 Name = Annotated[str, Meta(max_length=200)]
@@ -103,6 +103,11 @@ def unsupported(what: str, kind: str) -> InvalidField:
     return InvalidField("messages", f"{what} of type '{kind}' is not supported")
 
 
+def check_length(message: ClientMessage) -> None:
+    if message.role != "assistant" and len(message.text) > MAX_MESSAGE_CHARS:
+        raise InvalidField("messages", f"content exceeds the {MAX_MESSAGE_CHARS}-character limit")
+
+
 def messages_of(sent: Sequence[ClientMessage], earlier: Sequence[Message]) -> list[Message]:
     """Convert a client's messages, but not their files.
 
@@ -127,9 +132,7 @@ def messages_of(sent: Sequence[ClientMessage], earlier: Sequence[Message]) -> li
             text = result_text(item.text)
             messages.append(Message("tool", text, tool_call_id=answers, is_error=item.is_error))
             continue
-        if item.role != "assistant" and len(item.text) > MAX_MESSAGE_CHARS:
-            problem = f"content exceeds the {MAX_MESSAGE_CHARS}-character limit"
-            raise InvalidField("messages", problem)
+        check_length(item)
         for call in item.calls:  # a result is for the latest step that used its id
             unanswered[call.id].clear()
         place = len(earlier) + len(messages)
@@ -143,22 +146,34 @@ def messages_of(sent: Sequence[ClientMessage], earlier: Sequence[Message]) -> li
 async def files_of(
     request: web.Request, sent: Sequence[ClientMessage], spool: Spool
 ) -> list[list[File]]:
-    """The files of each message, checked and ready to be stored."""
+    """The files of each message, checked and ready to be stored.
+
+    One that is gone is left out, unless the newest message has it. A client sends its history
+    again and again, so a refusal would end the conversation.
+    """
     counts = [len(item.files) for item in sent]
     if max(counts) > MAX_FILES or sum(counts) > MAX_FILES_IN_REQUEST:
         limits = f"{MAX_FILES} files, and a request {MAX_FILES_IN_REQUEST}"
         raise InvalidField("messages", f"a message may have {limits}")
-    return [[await _file(request, file, spool) for file in item.files] for item in sent]
+    newest = next(item for item in reversed(sent) if item.role != "system")
+    found: list[list[File]] = [[] for _ in sent]
+    for item, files in zip(sent, found, strict=True):
+        for file in item.files:
+            try:
+                files.append(await _file(request, file, spool))
+            except FileGone:
+                if item is newest:
+                    raise
+    return found
 
 
 def _call(call: ClientCall, place: int, number: int) -> ToolCall:
-    """Broken arguments are taken as empty. A model wrote them, and the call's result says so."""
     if not call.name or len(call.arguments) > MAX_ARGUMENT_CHARS:
         problem = f"a call needs a name, and arguments of at most {MAX_ARGUMENT_CHARS} characters"
         raise InvalidField("messages", problem)
     # The same history gives the same ids, so that the model's prompt cache still hits.
     digest = hashlib.sha256(f"{place} {number} {call.id}".encode()).hexdigest()
-    return ToolCall(f"call_{digest[:32]}", call.name, read_arguments(call.arguments)[0])
+    return ToolCall(f"call_{digest[:32]}", call.name, past_arguments(call.arguments))
 
 
 async def _file(request: web.Request, attached: ClientFile, spool: Spool) -> File:

@@ -9,9 +9,10 @@ from typing import Any, Self
 from aiohttp import web
 from msgspec import Struct, structs
 
+from appkit.concurrency.blocking import in_thread
 from appkit.core import history
 from appkit.core.files import File
-from appkit.core.messages import Message, new_id
+from appkit.core.messages import Message
 from appkit.core.notes import CallerTool
 from appkit.errors import InvalidField, RequestError, ThreadMoved
 from appkit.registry.registry import RegisteredAgent
@@ -23,11 +24,12 @@ from appkit.web.bodies import MAX_MESSAGE_CHARS
 from appkit.web.context import idempotency_key, require_access, runs_of, supervisor_of
 from appkit.web.identity import get_caller
 from appkit.web.protocols import ids, placement
-from appkit.web.protocols.client_messages import ClientMessage, files_of, messages_of
+from appkit.web.protocols.client_messages import FILE_GONE, ClientMessage, files_of, messages_of
 from appkit.web.protocols.large_bodies import Spool, in_thread_if_large
 from appkit.web.protocols.placement import Placement
 
 MAX_INSTRUCTION_CHARS = 4 * MAX_MESSAGE_CHARS  # of all that a request has
+FILE_LEFT_OUT = "The model was not shown a file of an earlier message, which is no longer there."
 
 
 @dataclass(kw_only=True, slots=True)
@@ -104,6 +106,7 @@ async def _start(
         place = await placement.in_conversation(request, prefix, sent)
     else:
         place = await placement.after_calls(request, sent)
+    place = placement.after_unseen_writes(place, interrupts=prefix is not None)
     turn = await _turn(request, spool, submission, place, key)
 
     if prefix and turn.attended and not turn.keep:  # it has no thread whose run it would interrupt
@@ -112,7 +115,7 @@ async def _start(
         with suppress(ThreadMoved):
             return await runs.start_new(_going_on(turn, place, interrupts=prefix is not None))
     if place.end:
-        turn.earlier = [structs.replace(m, id=new_id()) for m in history.spoken(place.earlier)]
+        turn.earlier = await in_thread(history.for_branch, place.earlier)
     if prefix and turn.keep:
         turn.new_thread_id = await _new_thread_id(runs, prefix, place, user_id)
         turn.messages = _with_clients_ids(turn.messages, place, turn.new_thread_id)
@@ -159,7 +162,9 @@ async def _turn(
     if any(message.files for message in place.new):
         found = await files_of(request, place.new, spool)
         turn.files = {file.id: file for files in found for file in files}
-        turn.messages = [*map(_with_files, turn.messages, found)]
+        turn.messages = [*map(_with_files, turn.messages, place.new, found)]
+        if sum(map(len, found)) < sum(len(message.files) for message in place.new):
+            turn.notices = [FILE_LEFT_OUT]
     return turn
 
 
@@ -194,10 +199,11 @@ async def _interrupt_response(runs: Runs, response_id: str | None, user_id: str)
         await runs.interrupt([entry])
 
 
-def _with_files(message: Message, files: Sequence[File]) -> Message:
+def _with_files(message: Message, sent: ClientMessage, files: Sequence[File]) -> Message:
     """Attach files to a message. Those of a tool's result are marked for the model to see."""
     refs = (structs.replace(file.ref, for_model=message.role == "tool") for file in files)
-    return structs.replace(message, files=tuple(refs))
+    content = message.content + FILE_GONE * (len(files) < len(sent.files))
+    return structs.replace(message, content=content, files=tuple(refs))
 
 
 def _with_clients_ids(
