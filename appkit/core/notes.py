@@ -56,6 +56,7 @@ class Asked(_Note, frozen=True):
     by: tuple[str, ...] = ()  # who decides, if it is not the requester
     editable: bool = False
     is_personal: bool = False  # as its tool is
+    args: dict[str, Any] | None = None  # as they were shown, if the tool's defaults add to them
 
 
 class Waived(_Note, frozen=True):

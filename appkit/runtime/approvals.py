@@ -1,8 +1,9 @@
 """Asking for a call to be approved, and taking the answer."""
 
-from copy import deepcopy
 from decimal import Decimal
 from typing import Any
+
+import msgspec
 
 from appkit.core import notes
 from appkit.core.arguments.parsing import read_arguments
@@ -27,7 +28,8 @@ def ask(context: JobContext, call: Call, tool: Tool, attended: bool) -> None:
     rule, recorder = tool.approval or _DEFAULT, context.recorder
     if (arguments := checked_arguments(context, call, tool)) is None:
         return
-    if not _applies(rule, call, tool, arguments):
+    args = tool.shape.with_defaults(call.args)
+    if not _applies(rule, args, tool, arguments):
         recorder.note(notes.Waived(call.id))
     elif not attended:
         recorder.settle(call, f"{DENIED.format(tool.name)} {NOBODY_TO_ASK}", "denied")
@@ -36,7 +38,8 @@ def ask(context: JobContext, call: Call, tool: Tool, attended: bool) -> None:
             BY_OTHERS_MS if rule.by else context.services.approval.timeout_ms
         )
         shown = digest(call.record), tool.annotations, tuple(rule.by or ()), rule.editable
-        recorder.note(notes.Asked(call.id, new_id(), now_ms() + timeout, *shown, tool.is_personal))
+        more = tool.is_personal, None if args == call.args else args
+        recorder.note(notes.Asked(call.id, new_id(), now_ms() + timeout, *shown, *more))
 
 
 def decide(context: JobContext, order: Order) -> bool:
@@ -76,23 +79,23 @@ class _Arguments(dict[str, Any]):
         return self[name] if name in self else default
 
 
-def _applies(rule: Approval, call: Call, tool: Tool, arguments: dict[str, Any]) -> bool:
+def _applies(rule: Approval, args: dict[str, Any], tool: Tool, arguments: dict[str, Any]) -> bool:
     """Whether the call needs approval. It does if `when` raises or returns None."""
     if rule.when is None:
         return True
     exact = {name: value for name, value in arguments.items() if isinstance(value, Decimal)}
-    shown = _Arguments(deepcopy(call.args) | exact)
+    shown = _Arguments(msgspec.to_builtins(args) | exact)  # a copy
     shown.shape = tool.shape
     try:
         verdict = rule.when(shown)
         return verdict is None or bool(verdict)
     except Exception as error:
-        log.warning("Approval.when raised", tool=call.record.name, error=type(error).__name__)
+        log.warning("Approval.when raised", tool=tool.name, error=type(error).__name__)
         return True
 
 
 def _edited(context: JobContext, call: Call, text: str) -> dict[str, Any] | None:
-    """Validate the approver's arguments. Returns None if they equal the model's."""
+    """Validate the approver's arguments. Returns None if they equal those that were shown."""
     agents = context.agents_of(call.conversation_id)
     tools = agents[-1].prompt_and_tools(context.caller.user_id)[1] if agents else None
     if not (tool := tools and tools.get(call.record.name)):
@@ -104,4 +107,4 @@ def _edited(context: JobContext, call: Call, text: str) -> dict[str, Any] | None
         parsed(context, tool, args)
     except ToolError as error:
         raise InvalidField("args", str(error)) from None
-    return None if args == call.record.args else args
+    return None if args == call.shown.args else args

@@ -8,9 +8,10 @@ import asyncio
 import inspect
 from collections.abc import Awaitable, Sequence
 from contextvars import ContextVar
-from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
+
+import msgspec
 
 from appkit.concurrency.blocking import in_thread
 from appkit.core.caller import Caller
@@ -64,6 +65,9 @@ def parsed(context: JobContext, tool: Tool, args: dict[str, Any]) -> dict[str, A
 def checked_arguments(context: JobContext, call: Call, tool: Tool) -> dict[str, Any] | None:
     """Like `parsed`, but invalid arguments become the call's result, and this returns None."""
     try:
+        is_as_shown = call.asked and call.args is call.record.args
+        if is_as_shown and tool.shape.with_defaults(call.args) != call.shown.args:
+            raise ToolError("Its defaults are no longer those that were shown.")
         return parsed(context, tool, call.args)
     except ToolError as error:
         output = result_text(str(error), context.caller.without_token)
@@ -109,7 +113,7 @@ class ToolJob(Job):
         if self._hooks:
             ctx, name = self._tool_context(), self._tool.name
             run = through_tool_hooks(self._hooks, ctx, name, self._call_from_hook, self._shown)
-            self._output = await run(deepcopy(self._call.args))
+            self._output = await run(msgspec.to_builtins(self._call.args))  # a copy
         else:
             self._output = await self._invoke(self._arguments)
         if self._delivery or (ctx and ctx.attached):

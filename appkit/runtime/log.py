@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from appkit.core import history, notes
 from appkit.core.events import (
@@ -64,11 +65,17 @@ class Call(Struct, eq=False):
         return self.record.args if edited is None else edited
 
     @property
+    def shown(self) -> ToolCall:
+        """The call as its approver sees it, with the defaults of what the model left out."""
+        args = self.asked and self.asked.args
+        return replace(self.record, args=args) if args else self.record
+
+    @property
     def pending(self) -> ApprovalPending:
         asked = self.asked
         assert asked
-        shown = asked.annotations, asked.expires_at, asked.by, asked.editable
-        return ApprovalPending(asked.approval_id, self.record, *shown)
+        terms = asked.annotations, asked.expires_at, asked.by, asked.editable
+        return ApprovalPending(asked.approval_id, self.shown, *terms)
 
     @property
     def verdict(self) -> Verdict | None:

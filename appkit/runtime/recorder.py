@@ -290,7 +290,8 @@ class Bookkeeper:
         }
         if self._quotes(call):
             edited = call.args is not call.record.args
-            entry |= {"args": _bounded(call.args), "reason": answer and answer.reason}
+            args = call.args if edited else call.shown.args
+            entry |= {"args": _bounded(args), "reason": answer and answer.reason}
             entry |= {"requestedArgs": _bounded(call.record.args)} if edited else {}
         self.statements.append(books.auditing({k: v for k, v in entry.items() if v is not None}))
 

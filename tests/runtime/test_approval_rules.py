@@ -1,6 +1,7 @@
 """Who decides on a call, when, and with which arguments."""
 
 import asyncio
+from dataclasses import dataclass
 from decimal import Decimal
 
 import pytest
@@ -11,6 +12,7 @@ from appkit.errors import ConfigError
 from appkit.testing import ScriptedModel, call, serving
 from tests.support.chats import PENDING, kinds, outputs
 from tests.support.company import MANAGERS, asking
+from tests.support.restarts import waiting
 
 BIG = call("refund", order=7, euros=500)
 DENIED = "Tool execution denied by user approval gate (tool: refund)."
@@ -51,6 +53,54 @@ async def test_a_rule_may_look_for_an_argument_that_the_model_left_out(serve):
     agent = create_agent(instructions="", model=ScriptedModel(call("tidy"), "Ok"), tools=[tidy])
 
     assert outputs(await (await serve(agent)).ask("Go")) == ["Tidied."]
+
+
+@dataclass
+class Line:
+    item: str
+    count: int = 2
+
+
+def ordering(ran, default_euros):
+    rule = Approval(when=lambda args: args.get("euros", 0) > 100, editable=True)
+
+    @tool(effect="destructive", approval=rule)
+    def order(lines: list[Line], euros: int = default_euros, note: str | None = None) -> str:
+        ran.append(euros)
+        return "Ordered."
+
+    return order
+
+
+ORDER = call("order", lines=[{"item": "pen"}])
+WHOLE_ORDER = {"lines": [{"item": "pen", "count": 2}], "euros": 500}
+
+
+async def test_the_rule_the_approver_and_the_audit_see_the_defaults(serve):
+    agent = create_agent(
+        instructions="", model=ScriptedModel(ORDER, "Ok"), tools=[ordering(ran := [], 500)]
+    )
+    ann = (await serve(agent, admins=["ann"])).as_user("ann")
+
+    chat = await ann.chat("Order a pen")
+    pending = await chat.until(PENDING)
+    [listed] = await ann.approvals()
+    await chat.decide(pending, True, args=pending["args"])  # as a form sends them back
+
+    assert (outputs(await chat.finish()), ran) == (["Ordered."], [500])
+    audited = [entry["args"] for entry in (await ann.request("GET", "audit"))["entries"]]
+    assert [pending["args"], listed["args"], *audited] == [WHOLE_ORDER] * 4
+
+
+async def test_a_call_whose_default_has_changed_since_it_was_shown_is_not_run(launch):
+    ran = []
+    chat = await waiting(old := await launch(ORDER, tools=[ordering(ran, 500)]))
+    await launch("Sorry.", tools=[ordering(ran, 9000)], after=old)
+
+    await chat.decide(chat.pending, True)
+
+    [use] = (await chat.finish()).tool_calls
+    assert (use.disposition, ran) == ("not_run", []) and "Its defaults are" in use.output
 
 
 async def test_a_rule_sees_money_with_all_its_digits(serve):

@@ -7,6 +7,7 @@ follow allows anything. It checks nothing, which is the validator's job.
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
+from itertools import count, repeat
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -160,6 +161,32 @@ class Shape:
             return self
         possible = [form for form in self._objects if self._could_be(form, value)]
         return Shape(possible, self._known) if possible else self
+
+    def with_defaults(self, value: Any) -> Any:
+        """Add the default of each field that is left out, unless it is null, to a copy."""
+        if self._forms is _ANY:
+            return value
+        if isinstance(value, list):
+            is_tuple = any(form.item(0) is not form.item(len(value)) for form in self._arrays)
+            shapes = map(self.item, count()) if is_tuple else repeat(self.item(0))
+            return [shape.with_defaults(item) for item, shape in zip(value, shapes, strict=False)]
+        if not isinstance(value, dict):
+            return value
+        shape = self.narrowed(value)
+        filled = value | shape._defaults | value  # in this order, the given fields come first
+        for name, item in value.items():
+            if isinstance(item, dict | list):
+                filled[name] = shape.field(name).with_defaults(item)
+        return filled
+
+    @cached_property
+    def _defaults(self) -> dict[str, Any]:
+        fields = self._objects[0].keywords.get("properties", {}) if len(self._objects) == 1 else {}
+        return {
+            name: node["default"]
+            for name, node in fields.items()
+            if isinstance(node, dict) and node.get("default") is not None
+        }
 
     def _could_be(self, form: Form, value: Mapping[str, object]) -> bool:
         for name, node in form.keywords.get("properties", {}).items():
