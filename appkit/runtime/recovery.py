@@ -15,11 +15,13 @@ from appkit.core.events import (
     ApprovalResolved,
     Ended,
     Event,
+    Notice,
     Resumed,
     Started,
     Text,
     ToolCalled,
     ToolReturned,
+    ToolsUnavailable,
 )
 from appkit.core.history import OUTCOME_UNKNOWN
 from appkit.core.messages import Message, Thread
@@ -133,9 +135,11 @@ async def is_kept_whole(ledger: Ledger, entry: LedgerEntry, log: Log) -> bool:
 def replay(entry: LedgerEntry, thread: Thread) -> list[Event] | None:
     """Rebuild the events of a finished run from its thread alone."""
     log, replayed = Log.read(thread.messages, entry.id) or (None, [])
-    if log and log.outcome:
-        return [_started(entry), *_missing_events(log, replayed, ()), Ended(log.outcome)]
-    return None
+    if not (log and (outcome := log.outcome)):
+        return None
+    down = (ToolsUnavailable(each.server, each.reason) for each in outcome.unavailable)
+    told: list[Event] = [*down, *map(Notice, outcome.notices)]
+    return [_started(entry), *told, *_missing_events(log, replayed, ()), Ended(outcome)]
 
 
 def _may_go_on(entry: LedgerEntry, log: Log, cut_ms: int) -> bool:

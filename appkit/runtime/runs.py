@@ -269,7 +269,7 @@ class Runs:
             return None
         entry, body_hash = found
         if body_hash != key.body_hash:
-            raise Conflict("This Idempotency-Key was used for a request with another body.")
+            raise Conflict("This Idempotency-Key was used for another request.")
         if run := await self.find(entry.id, caller):
             return run, entry
         thread = await self.thread(entry.thread_id, caller.user_id)

@@ -55,7 +55,7 @@ async def test_a_key_is_one_users_for_one_body_and_one_day(start, model, databas
     await client.ask("Go", idempotency_key="k")
 
     with pytest.raises(
-        ApiError, match=r"HTTP 409: This Idempotency-Key was used for .* another body"
+        ApiError, match=r"HTTP 409: This Idempotency-Key was used for another request"
     ):
         await client.ask("Stop", idempotency_key="k")
     assert (await client.as_user("bob").ask("Go", idempotency_key="k")).text == "Two"

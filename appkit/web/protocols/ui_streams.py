@@ -171,7 +171,8 @@ class UiEncoder(ABC):
                 yield from self._tell("trimmed", summarised=event.summarised)
             case events.Ended(outcome):
                 yield from self._close()
-                yield from self._tell_the_rest(outcome)
+                if outcome.trimmed:  # events that are made again from the thread lack it
+                    yield from self._tell("trimmed", summarised=outcome.trimmed == "summarised")
                 for call in outcome.handed_back:
                     yield from self.call(call, is_callers=True)
                 self.is_over = True
@@ -182,15 +183,6 @@ class UiEncoder(ABC):
         if (remark := (name, *value.values())) not in self._told:
             self._told.add(remark)
             yield self.custom(name, value)
-
-    def _tell_the_rest(self, outcome: Outcome) -> Iterator[object]:
-        """Events that are made again from the thread have these only in their outcome."""
-        for text in outcome.notices:
-            yield from self._tell("notice", text=text)
-        for down in outcome.unavailable:
-            yield from self._tell("tools_unavailable", server=down.server, reason=down.reason)
-        if outcome.trimmed:
-            yield from self._tell("trimmed", summarised=outcome.trimmed == "summarised")
 
     def _ask(self, event: ApprovalPending) -> Iterator[object]:
         yield from self._close()
