@@ -60,7 +60,12 @@ def agent() -> None:
 @click.option("--min-pass-rate", type=float, callback=_rate, help="Fail only below this, 0 to 1.")
 @click.option("--concurrency", type=click.IntRange(1), help="Evals at once. [default: 4]")
 @click.option("--timeout", "timeout_ms", type=click.IntRange(1), help="For each eval, in ms.")
-@click.option("--retries", type=click.IntRange(0), default=0, help="After errors, never misses.")
+@click.option(
+    "--retries",
+    type=click.IntRange(0),
+    default=0,
+    help="After timeouts and failures of the app or judge.",
+)
 @click.option("--reporter", type=click.Choice(["text", "json", "junit"]), default="text")
 @click.option(
     "--output",

@@ -1,8 +1,9 @@
 """Evals: scripted conversations with an agent, and checks on what it says and does."""
 
-from appkit.evals.context import EvalContext, Match, equals, includes, is_judge_configured, matches
+from appkit.evals.context import EvalContext, is_judge_configured
 from appkit.evals.datasets import user_turns
 from appkit.evals.definition import define_eval, define_eval_config
+from appkit.evals.matchers import Match, equals, includes, matches
 
 __all__ = [
     "EvalContext",

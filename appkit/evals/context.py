@@ -1,42 +1,31 @@
-"""`t`, the argument of an eval, with its assertions, matchers and judges."""
+"""`t`, the argument of an eval, with its assertions and judges."""
 
 import asyncio
 import inspect
-import re
-from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
 
+from appkit.client import Chat
 from appkit.concurrency.blocking import in_thread
 from appkit.core.files import File, Given, listed
 from appkit.core.messages import Source
 from appkit.core.settings import env
 from appkit.errors import ConfigError, available, did_you_mean
+from appkit.evals.awaits import Awaits, Pending
 from appkit.evals.conversation import Approve, EvalConversation
-from appkit.evals.datasets import Row
+from appkit.evals.datasets import Row, is_blank
+from appkit.evals.matchers import Match, Matcher, apply, quote
 from appkit.evals.results import Assertion, EvalCall, EvalTurn
 
 if TYPE_CHECKING:
     from appkit.evals.scorer import Scorer
 
-T = TypeVar("T")
-Pending = Coroutine[Any, Any, T]
-
 JUDGE_THRESHOLD = 0.5
 DISPOSITIONS = ("ok", "error", "denied", "expired", "cancelled", "not_run", "unknown")
 # A denied call counts as made, since it is the eval that kept it from running.
 COUNTS_AS_CALLED = ("ok", "denied")
-
-MAX_QUOTED_CHARS = 200
-
-
-class Match(NamedTuple):
-    passed: bool
-    score: float | None = None
-    detail: str | None = None
-
-
-Matcher = Callable[[Any], Match | bool]
 
 
 class AssertionHandle:
@@ -69,14 +58,18 @@ class Skipped(BaseException):
 class EvalContext:
     """What an eval talks to the agent through. A failed assertion is recorded, not raised."""
 
-    def __init__(self, conversation: EvalConversation, judge: "JudgeModel", row: Row) -> None:
+    def __init__(
+        self, conversation: EvalConversation, judge: "JudgeModel", row: Row, awaits: Awaits
+    ) -> None:
         self.input, self.expected = row
         self.assertions: list[Assertion] = []
-        self.judge = Judge(lambda question: self._watch(self._judge(judge, question)))
-        self.on_whole_answers: list[Assertion] = []  # those made before any turn had broken down
+        self.judge = Judge(lambda question: awaits.watch(self._judge(judge, question)))
+        self.on_whole_answers: list[Assertion] = []  # no failure of the app explains their misses
         self._conversation = conversation
+        self._awaits = awaits
         self._never_called: set[str] = set()
-        self._pending: list[Pending[object]] = []
+        self._errors: list[Exception] = []
+        self._has_read_last = False  # whether the eval has looked at the last turn's answer
 
     def send(
         self,
@@ -91,18 +84,20 @@ class EvalContext:
         Calls that need approval are denied, unless `approve` is true or is a function of the
         tool's name and arguments that says so. The paths in `files` start at the eval's folder.
         """
-        if not (isinstance(message, str) and (listed(files) or message)):
-            raise ConfigError(f"t.send needs some text, and got {_quote(message)}.")
-        if not isinstance(approve, bool) and (
-            not callable(approve)
-            or inspect.iscoroutinefunction(approve)  # its result would be truthy
-        ):
-            raise ConfigError("approve is True, False or a plain function of (name, args).")
-        return self._watch(self._conversation.send(message, approve, files, inputs))
+        with self._keeping_errors():
+            if not (isinstance(message, str) and (listed(files) or message)):
+                raise ConfigError(f"t.send needs some text, and got {quote(message)}.")
+            if not isinstance(approve, bool) and (
+                not callable(approve)
+                or inspect.iscoroutinefunction(approve)  # its result would be truthy
+            ):
+                raise ConfigError("approve is True, False or a plain function of (name, args).")
+        self._has_read_last = False
+        return self._awaits.watch(self._conversation.send(message, approve, files, inputs))
 
     def reset(self) -> None:
         """Make the next `send` open a new thread."""
-        self._conversation.thread_id = None
+        self._conversation.reset()
 
     def skip(self, reason: str | None = None) -> NoReturn:
         raise Skipped(reason or "")
@@ -114,27 +109,27 @@ class EvalContext:
     @property
     def reply(self) -> str:
         """The agent's last message in the last turn."""
-        return self.turns[-1].reply if self.turns else ""
+        return turn.reply if (turn := self._read_turn()) else ""
 
     @property
     def tool_calls(self) -> list[str]:
         """The names of the tools that the last turn called."""
-        return [call.name for call in self.turns[-1].calls] if self.turns else []
+        return [call.name for call in turn.calls] if (turn := self._read_turn()) else []
 
     @property
     def output(self) -> Any:
         """The last turn's typed answer, as JSON's own types."""
-        return chat.output if (chat := self._conversation.last) else None
+        return chat.output if (chat := self._read_chat()) else None
 
     @property
     def files(self) -> list[File]:
         """The files that the last turn's tools gave."""
-        return chat.files if (chat := self._conversation.last) else []
+        return chat.files if (chat := self._read_chat()) else []
 
     @property
     def sources(self) -> list[Source]:
         """The sources that the last turn's answer cites."""
-        return chat.sources if (chat := self._conversation.last) else []
+        return chat.sources if (chat := self._read_chat()) else []
 
     @property
     def session_id(self) -> str | None:
@@ -143,7 +138,7 @@ class EvalContext:
     def succeeded(self) -> AssertionHandle:
         """The last turn ran to a complete answer."""
         problem = self.turns[-1].problem if self.turns else "no message was sent"
-        return self._record("succeeded", Match(problem is None, detail=problem))
+        return self._record("succeeded", Match(problem is None, detail=problem), self.turns[-1:])
 
     def called_tool(self, name: str, *, disposition: str | None = None) -> AssertionHandle:
         """Some turn called the tool, and the call ended as `disposition`, or else ok or denied."""
@@ -160,17 +155,28 @@ class EvalContext:
         self._never_called.add(name)
         calls = self._calls(name)
         seen = _described(calls) if self.turns else "no message was sent"
-        return self._expect(f"notCalledTool({name})", bool(self.turns) and not calls, seen)
+        match = _match(bool(self.turns) and not calls, seen)
+        return self._record(f"notCalledTool({name})", match, [])  # no failure excuses a call
 
     def check(self, value: object, matcher: Matcher) -> AssertionHandle:
-        return self._record("check", _apply(matcher, value))
+        replied = [turn for turn in self.turns if turn.reply is value]
+        return self._record("check", apply(matcher, value), replied[-1:] or self._in_view())
+
+    def record_failed_assert(self, detail: str) -> None:
+        self._record("assert", Match(False, detail=detail), self._in_view())
+
+    def sees_spoilt_answer(self) -> bool:
+        """Whether a failure of the app may be why the eval's own code raised."""
+        return _spoilt(self._in_view())
 
     async def conclude(self) -> None:
         """After the eval's last line, check for anything that would let it pass by accident."""
-        self._require_awaited()
+        self._awaits.require(self)
+        if self._errors:
+            raise self._errors[0]
         for number, turn in enumerate(self.turns, 1):
             if turn.failure and not turn.examined:
-                self._record(f"succeeded(turn {number})", Match(False, detail=turn.failure))
+                self._record(f"succeeded(turn {number})", Match(False, detail=turn.failure), [turn])
         if self._never_called:
             known = await self._conversation.tool_names()
             if (name := min(self._never_called.difference(known), default=None)) is not None:
@@ -178,25 +184,38 @@ class EvalContext:
                     f"not_called_tool: the agent has no tool '{name}'. {did_you_mean(name, known)}"
                 )
 
-    def _require_awaited(self) -> None:
-        """Raise if a `send` or a judge was never awaited, which would count as a pass."""
-        states = [inspect.getcoroutinestate(pending) for pending in self._pending]
-        for pending, state in zip(self._pending, states, strict=True):
-            if state == inspect.CORO_CREATED:
-                pending.close()  # or Python would say the same again, at exit
-        if set(states) - {inspect.CORO_CLOSED}:
-            raise ConfigError("a call of t.send or t.judge has no `await` before it.")
-
     async def _judge(self, model: "JudgeModel", question: "_JudgeQuestion") -> AssertionHandle:
-        if not self.turns:
-            raise ConfigError("A judge scores the last reply. Call `await t.send(...)` first.")
-        score, rationale = await model.score(question, self.turns[-1].message, self.reply)
+        with self._keeping_errors():
+            if not self.turns:
+                raise ConfigError("A judge scores the last reply. Call `await t.send(...)` first.")
+            turn = self.turns[-1]
+            score, rationale = await model.score(question, turn.message, turn.reply)
         match = Match(score >= JUDGE_THRESHOLD, score, rationale)
-        return self._record(f"judge.{question.name}", match, is_judge=True)
+        return self._record(f"judge.{question.name}", match, [turn], is_judge=True)
 
-    def _watch(self, pending: Pending[T]) -> Pending[T]:
-        self._pending.append(pending)
-        return pending
+    @contextmanager
+    def _keeping_errors(self) -> Iterator[None]:
+        """Keep an error for `conclude`, as the eval may catch it and go on without the check."""
+        try:
+            yield
+        except asyncio.CancelledError:
+            self._errors.append(TimeoutError("a judge was cancelled before it gave a score."))
+            raise
+        except Exception as error:
+            self._errors.append(error)
+            raise
+
+    def _read_turn(self) -> EvalTurn | None:
+        self._has_read_last = True
+        return self.turns[-1] if self.turns else None
+
+    def _read_chat(self) -> Chat | None:
+        self._has_read_last = True
+        return self._conversation.last
+
+    def _in_view(self) -> list[EvalTurn]:
+        """Return the turns that the eval's values may have come from."""
+        return self.turns[-1:] if self._has_read_last else self.turns
 
     def _called(
         self, label: str, name: str, args: Mapping[str, Any], disposition: str | None
@@ -206,7 +225,9 @@ class EvalContext:
         calls, wanted = self._calls(name), (disposition,) if disposition else COUNTS_AS_CALLED
         found = any(call.disposition in wanted and _contains(call.args, args) for call in calls)
         seen = _described(calls) if calls else self._tools_called()
-        return self._expect(label, found, f"expected {_quote(args)}; {seen}" if args else seen)
+        match = _match(found, f"expected {quote(args)}; {seen}" if args else seen)
+        # Any turn that failed might have made the call.
+        return self._record(label, match, [turn for turn in self.turns if turn.spoilt])
 
     def _calls(self, name: str) -> list[EvalCall]:
         return [call for turn in self.turns for call in turn.calls if call.name == name]
@@ -215,56 +236,26 @@ class EvalContext:
         names = dict.fromkeys(call.name for turn in self.turns for call in turn.calls)
         return f"the tools called were {', '.join(names)}" if names else "no tool was called"
 
-    def _expect(self, label: str, passed: bool, otherwise: str) -> AssertionHandle:
-        return self._record(label, Match(passed, detail=None if passed else otherwise))
-
-    def _record(self, label: str, match: Match, is_judge: bool = False) -> AssertionHandle:
-        self.assertions.append(assertion := Assertion(label, "gate", *match, is_judge))
-        if not self._conversation.infra_failure:
+    def _record(
+        self, label: str, match: Match, about: list[EvalTurn], is_judge: bool = False
+    ) -> AssertionHandle:
+        assertion = Assertion(label, "gate", match.passed, match.score, match.detail, is_judge)
+        self.assertions.append(assertion)
+        if not _spoilt(about):
             self.on_whole_answers.append(assertion)
         return AssertionHandle(assertion)
 
 
+def _spoilt(turns: list[EvalTurn]) -> bool:
+    return bool(turns) and all(turn.spoilt for turn in turns)
+
+
+def _match(passed: bool, otherwise: str) -> Match:
+    return Match(passed, detail=None if passed else otherwise)
+
+
 def _described(calls: list[EvalCall]) -> str:
-    return "it was called with " + ", ".join(f"{_quote(c.args)} ({c.disposition})" for c in calls)
-
-
-# Matchers, for `t.check`.
-
-
-def includes(part: object) -> Matcher:
-    """Text that has this in it, in the same case, or a collection that has it as an item."""
-
-    def match(value: Any) -> Match:
-        if isinstance(value, str) and part == "":
-            raise ConfigError("includes() was given empty text, which every text includes.")
-        return _match(part in value, value, f"to include {_quote(part)}")
-
-    return match
-
-
-def equals(expected: object) -> Matcher:
-    return lambda value: _match(value == expected, value, f"to equal {_quote(expected)}")
-
-
-def matches(pattern: str | re.Pattern[str]) -> Matcher:
-    """Text in which the regular expression is found, anywhere."""
-    regex = re.compile(pattern)
-    if not regex.pattern:
-        raise ConfigError("matches() was given an empty pattern, which every text matches.")
-    return lambda value: _match(bool(regex.search(value)), value, f"to match /{regex.pattern}/")
-
-
-def _apply(matcher: Matcher, value: object) -> Match:
-    match matcher(value) if callable(matcher) else None:
-        case bool(passed):
-            return Match(passed)
-        case Match(passed, score, detail):  # from numpy, say, these are not yet JSON's types
-            return Match(bool(passed), None if score is None else float(score), detail)
-    raise ConfigError(
-        "t.check takes a value and a matcher: includes(...), equals(...), matches(...), or a "
-        "function that returns a bool or a Match."
-    )
+    return "it was called with " + ", ".join(f"{quote(c.args)} ({c.disposition})" for c in calls)
 
 
 def _contains(actual: object, expected: object) -> bool:
@@ -280,15 +271,6 @@ def _contains(actual: object, expected: object) -> bool:
     return actual == expected and isinstance(actual, bool) == isinstance(expected, bool)
 
 
-def _quote(value: object) -> str:
-    text = repr(value)
-    return text if len(text) <= MAX_QUOTED_CHARS else f"{text[:MAX_QUOTED_CHARS]}…"
-
-
-def _match(passed: bool, value: object, wanted: str) -> Match:
-    return Match(passed, detail=None if passed else f"expected {_quote(value)} {wanted}")
-
-
 # `t.judge`: a model scores the last reply.
 
 
@@ -302,6 +284,16 @@ class _JudgeQuestion(NamedTuple):
     variables: Mapping[str, object]  # for the prompt, beside `input` and `output`
     prompt: tuple[str, Mapping[str, float]] | None = None  # a custom one, and its choices' scores
 
+    def check(self) -> None:
+        if self.prompt:
+            scores = self.prompt[1]
+            if not scores or not all(isinstance(c, str) and 0 <= scores[c] <= 1 for c in scores):
+                raise ConfigError(
+                    "choice_scores must map each choice, as text, to a score of 0 to 1."
+                )
+        elif any(map(is_blank, self.variables.values())):
+            raise ConfigError(f"judge.{self.name} was given nothing to judge the reply by.")
+
 
 class Judge:
     """Each score is from 0 to 1, and passes from 0.5 unless `.at_least` says otherwise."""
@@ -311,15 +303,11 @@ class Judge:
 
     def factuality(self, expected: str) -> Awaitable[AssertionHandle]:
         """How well the reply's facts agree with this reference answer."""
-        return self._ask(
-            _JudgeQuestion("factuality", {"expected": _judged_by("factuality", expected)})
-        )
+        return self._ask(_JudgeQuestion("factuality", {"expected": expected}))
 
     def closed_qa(self, criteria: str) -> Awaitable[AssertionHandle]:
         """Whether the reply meets the criteria."""
-        return self._ask(
-            _JudgeQuestion("closedQA", {"criteria": _judged_by("closed_qa", criteria)})
-        )
+        return self._ask(_JudgeQuestion("closedQA", {"criteria": criteria}))
 
     def custom(
         self,
@@ -330,10 +318,6 @@ class Judge:
         expected: object = None,
     ) -> Awaitable[AssertionHandle]:
         """The template is Mustache, with `{{input}}`, `{{output}}` and `{{expected}}`."""
-        if not choice_scores or not all(
-            isinstance(choice, str) and 0 <= score <= 1 for choice, score in choice_scores.items()
-        ):
-            raise ConfigError("choice_scores must map each choice, as text, to a score of 0 to 1.")
         return self._ask(
             _JudgeQuestion(name, {"expected": expected}, (prompt_template, choice_scores))
         )
@@ -351,6 +335,7 @@ class JudgeModel:
         self, question: _JudgeQuestion, message: str, reply: str
     ) -> tuple[float, str | None]:
         """Ask the judge, and return its score and its rationale."""
+        question.check()
         async with self._loading:
             self._scorer = self._scorer or await in_thread(self._load)
         variables = {"input": message, "output": reply, **question.variables}
@@ -367,10 +352,3 @@ class JudgeModel:
         except ModuleNotFoundError:
             raise ConfigError('Judges need an extra: pip install ".[judges]" in a clone.') from None
         return Scorer(model, self._root)
-
-
-def _judged_by(judge: str, value: object) -> object:
-    # A missing expectation, which the model would judge anyway. Pandas makes NaN of one.
-    if value is None or str(value).strip() in ("", "[]", "{}", "nan"):
-        raise ConfigError(f"t.judge.{judge} was given nothing to judge the reply by.")
-    return value

@@ -31,7 +31,7 @@ class EvalConversation:
     last: Chat | None = None
     turns: list[EvalTurn] = field(default_factory=list)
     trace_ids: list[str] = field(default_factory=list)
-    infra_failure: bool = False  # a turn failed in a way that another attempt may not
+    _spoilt: bool = False  # the app has failed in this thread
     _opening: asyncio.Task[Chat] | None = None
 
     async def send(
@@ -42,22 +42,33 @@ class EvalConversation:
         inputs: Mapping[str, Any] | None,
     ) -> None:
         located = (self.folder / f if isinstance(f, str | os.PathLike) else f for f in files)
-        loaded = [await load(file) for file in located]
         problem: str | None = "the turn was cut short"
         self._opening = None
         try:
+            loaded = [await load(file) for file in located]
             async with asyncio.timeout(self.turn_seconds):
                 chat = await self._start(message, loaded, inputs)
                 problem = await _follow(chat, approve)
-            self.infra_failure |= chat.status == "failed" or chat.reason == "interrupted"
+            self._spoilt |= chat.status == "failed" or chat.reason == "interrupted"
         except ApiError as error:
             problem = str(error)
-            self.infra_failure |= not 400 <= error.status < 500
+            self._spoilt |= not 400 <= error.status < 500
         except TimeoutError:
             problem = f"the turn took over {self.turn_seconds} s. To allow more, set a timeout."
-            self.infra_failure = True
+            self._spoilt = True
+        except Exception as error:  # the turn keeps it, in case the eval catches it
+            problem = str(error) or repr(error)
+            raise
         finally:
             self._record(message, await self._settle(), problem)
+
+    def reset(self) -> None:
+        self.thread_id, self._spoilt = None, False
+
+    @property
+    def infra_failure(self) -> bool:
+        """Whether a turn failed in a way that another attempt may not."""
+        return any(turn.spoilt for turn in self.turns)
 
     async def tool_names(self) -> list[str]:
         """List the tools that the agent, or any of its sub-agents, can call."""
@@ -92,7 +103,7 @@ class EvalConversation:
 
     async def _settle(self) -> Chat | None:
         """Cancel the run if it is unfinished: it would outlive its connection, and hold a slot."""
-        if self._opening is None:  # an upload failed
+        if self._opening is None:  # a file could not be read or uploaded
             return None
         chat = None
         with suppress(ApiError, TimeoutError):
@@ -108,12 +119,13 @@ class EvalConversation:
     def _record(self, message: str, chat: Chat | None, problem: str | None) -> None:
         self.last = chat
         if chat is None:
-            self.turns.append(EvalTurn(message, "", [], problem))
+            self.turns.append(EvalTurn(message, "", [], problem, self._spoilt))
             return
         calls = [
             EvalCall(c.name, c.args, c.output, c.is_error, c.disposition) for c in chat.tool_calls
         ]
-        self.turns.append(EvalTurn(message, (chat.messages or [""])[-1], calls, problem))
+        reply = (chat.messages or [""])[-1]
+        self.turns.append(EvalTurn(message, reply, calls, problem, self._spoilt))
         self.thread_id = chat.thread_id or self.thread_id
         self.trace_ids += [chat.trace_id] if chat.trace_id else []
 

@@ -28,6 +28,7 @@ QUERY_SECONDS = 600  # a stopped warehouse takes minutes to start
 MAX_FILE_BYTES = 256 << 20
 
 _TABLE = re.compile(r"[\w-]+\.[\w-]+\.[\w-]+", re.ASCII)
+_FIELDS = ("inputs", "expectations")
 _ROW = '{"inputs": {...}, "expectations": {...}}'
 _USER_ROLES = ("user", "human")
 _OTHER_ROLES = ("assistant", "ai", "model", "system", "developer", "tool", "function")
@@ -54,6 +55,11 @@ class Dataset(msgspec.Struct, forbid_unknown_fields=True):
 class Row(NamedTuple):
     inputs: dict[str, Any]
     expectations: dict[str, Any] | None
+
+
+def is_blank(value: object) -> bool:
+    """Whether a value stands for a missing one. Pandas makes NaN of those."""
+    return value is None or str(value).strip() in ("", "[]", "{}", "nan")
 
 
 def user_turns(inputs: Mapping[str, Any]) -> list[str]:
@@ -209,15 +215,28 @@ def _header(lines: StringIO, path: Path) -> tuple[int, str, list[str]]:
         delimiter = max(",;\t|", key=line.count)
         names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
         if any(map(_INPUTS_COLUMN.match, names)):
-            names = [name.strip() for name in names]
+            names = [_column(name, path, number) for name in names]
             if any(name and names.count(name) > 1 for name in names):
                 raise _fault("two columns have the same name.", path, number)
+            for field in _FIELDS:
+                if field in names and any(name.startswith(f"{field}.") for name in names):
+                    raise _fault(f"the columns give {field} both whole and in parts.", path, number)
             return number, delimiter, names
     raise _fault(
         "no column is named inputs. Name the columns inputs and expectations, each holding JSON, "
         "or one for each value, such as inputs.question and expectations.answer.",
         path,
     )
+
+
+def _column(name: str, path: Path, line: int) -> str:
+    """Return a column's name as it is read. A near miss raises, as its values would be lost."""
+    group, dot, key = name.strip().partition(".")
+    group = group.strip().lower()
+    # MLflow exports `outputs` too, which is no misspelling of `inputs`.
+    if key and group not in (*_FIELDS, "outputs") and (near := get_close_matches(group, _FIELDS)):
+        raise _fault(f"the column {name} is not read. Name it {near[0]}.{key}.", path, line)
+    return group + dot + key
 
 
 def _record(header: list[str], cells: list[str]) -> dict[str, Any]:

@@ -1,7 +1,9 @@
 """Finds a project's evals and their config. It imports them, so it blocks."""
 
 import ast
-from collections.abc import Collection
+import inspect
+import re
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -16,6 +18,8 @@ T = TypeVar("T")
 SUFFIX = ".eval.py"
 CONFIG = "evals.config.py"
 
+_DEFINES_EVAL = re.compile(rb"^(@|\w+ *= *)[\w.]*define_eval\b", re.MULTILINE)
+
 
 @dataclass
 class EvalFile:
@@ -23,33 +27,31 @@ class EvalFile:
     agent: str  # the folder's
     path: Path
     config: EvalConfig  # the agent's
-    definition: Eval | DefinitionError
+    definition: Eval | ConfigError
     has_assert: bool = False  # a plain one, which leaves no record when it holds
 
 
 def find_evals(root: Path, wanted: str, tags: Collection[str]) -> list[EvalFile]:
     """Load the evals with `wanted` in their id and any of `tags`. A broken file always counts."""
     paths = _eval_paths(root)
-    if not paths:
-        raise ConfigError(f"No evals in {root}. Add {AGENTS}/<agent>/evals/<name>{SUFFIX}.")
     files = [_load(root, name, path) for name, path in paths.items() if wanted in name]
+    files += [file for file in _strays(root, files) if wanted in file.id]
+    if not (files or paths):
+        raise ConfigError(f"No evals in {root}. Add {AGENTS}/<agent>/evals/<name>{SUFFIX}.")
     if not files:
         raise ConfigError(f"No eval has '{wanted}' in its id. {available(paths)}")
-    tags_of = {file.id: file.definition.tags for file in files if isinstance(file.definition, Eval)}
-    files = [f for f in files if not (tags and f.id in tags_of and tags_of[f.id].isdisjoint(tags))]
+    if not tags:
+        return files
+    broken = [file for file in files if not isinstance(file.definition, Eval)]
+    # A broken file may be the one with the tag, and it fails the run anyway.
+    if not broken and not _tags(files).issuperset(tags):
+        known = _tags(_load(root, name, path) for name, path in paths.items())
+        if unknown := [tag for tag in tags if tag not in known]:
+            raise ConfigError(f"No eval has the tag {' or '.join(unknown)}. {available(known)}")
+    files = [file for file in files if file in broken or _tags([file]).intersection(tags)]
     if not files:
-        known = set().union(*tags_of.values())
-        raise ConfigError(f"No eval has the tag {' or '.join(tags)}. {available(known)}")
+        raise ConfigError(f"No eval with '{wanted}' in its id has the tag {' or '.join(tags)}.")
     return files
-
-
-def misnamed_evals(root: Path) -> list[str]:
-    """A warning for each file that defines an eval under a name that is never run."""
-    return [
-        f"{path.relative_to(root)} is not run. End its name with {SUFFIX}."
-        for path in sorted((root / AGENTS).glob("[!.]*/evals/**/[!.]*.py"))
-        if not path.name.endswith(SUFFIX) and b"\n@define_eval" in path.read_bytes()
-    ]
 
 
 def load_config(root: Path, folder: Path) -> EvalConfig:
@@ -68,9 +70,34 @@ def _eval_paths(root: Path) -> dict[str, Path]:
     for folder in (root / AGENTS).glob("[!.]*/evals"):
         for path in folder.rglob(f"*{SUFFIX}"):
             inner = path.relative_to(folder)
-            if not any(part.startswith(".") for part in inner.parts):
+            if not _is_hidden(inner):
                 paths[f"{folder.parent.name}/{inner.as_posix().removesuffix(SUFFIX)}"] = path
     return dict(sorted(paths.items()))
+
+
+def _tags(files: Iterable[EvalFile]) -> set[str]:
+    return {tag for f in files if isinstance(f.definition, Eval) for tag in f.definition.tags}
+
+
+def _strays(root: Path, loaded: list[EvalFile]) -> Iterator[EvalFile]:
+    """Yield, as a broken one, each eval whose file has the wrong name or place."""
+    accounted = set(_eval_paths(root).values())
+    for file in loaded:
+        if isinstance(file.definition, Eval):  # which it may have imported from a neighbour
+            code = getattr(inspect.unwrap(file.definition.test), "__code__", None)
+            accounted.add(Path(code.co_filename) if code else file.path)
+    for path in sorted(set((root / AGENTS).glob("*/**/*.py")) - accounted):
+        inner = path.relative_to(root / AGENTS)
+        if not _is_hidden(inner) and path.is_file() and _DEFINES_EVAL.search(path.read_bytes()):
+            error = ConfigError(
+                f"{path.relative_to(root)} is not run. An eval's file goes under its agent's "
+                f"evals/ folder, and its name ends in {SUFFIX}."
+            )
+            yield EvalFile(inner.as_posix(), inner.parts[0], path, EvalConfig(), error)
+
+
+def _is_hidden(path: Path) -> bool:
+    return any(part.startswith(".") for part in path.parts)
 
 
 def _load(root: Path, name: str, path: Path) -> EvalFile:
@@ -80,6 +107,7 @@ def _load(root: Path, name: str, path: Path) -> EvalFile:
         definition = _only(root, path, Eval, "`@define_eval`")
         tree = ast.parse(path.read_bytes())
         _refuse_shadowing(tree, definition, path.relative_to(root))
+        _refuse_idle_lines(tree, path.relative_to(root))
     except DefinitionError as error:
         return EvalFile(name, agent, path, config, error)
     has_assert = any(isinstance(node, ast.Assert) for node in ast.walk(tree))
@@ -93,6 +121,15 @@ def _refuse_shadowing(tree: ast.Module, definition: Eval, source: Path) -> None:
     if len(lines) > 1:
         problem = f"`{name}` is defined twice. Give each eval a file of its own."
         raise DefinitionError(Fault(problem, source, lines[1]))
+
+
+def _refuse_idle_lines(tree: ast.Module, source: Path) -> None:
+    """Raise if a line looks like a check and is none, as with `t.reply == "Oslo"`."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.Expr(ast.Compare() | ast.Attribute(attr="succeeded")):
+                problem = "this line checks nothing. Use `assert`, or call an assertion of `t`."
+                raise DefinitionError(Fault(problem, source, node.lineno))
 
 
 def _only(root: Path, path: Path, kind: type[T], spelled: str) -> T:

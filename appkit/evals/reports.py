@@ -54,13 +54,14 @@ class Console:
         return passed
 
     def _result(self, position: str, result: EvalResult) -> None:
+        name = f"{result.id} ({result.attempts} attempts)" if result.attempts > 1 else result.id
         if result.skipped:
             reason = f": {result.skipped.reason}" if result.skipped.reason else ""
-            self.say(f"{position} \N{MINUS SIGN} {result.id} (skipped{reason})", "yellow")
+            self.say(f"{position} \N{MINUS SIGN} {name} (skipped{reason})", "yellow")
             return
         mark, style = ("✓", "green") if result.passed else ("✗", "red")
         about = f" — {result.description}" if result.description else ""
-        self.say(f"{position} {mark} {result.id}{about}", style)
+        self.say(f"{position} {mark} {name}{about}", style)
         for line in _findings(result):  # indented throughout, so no reply can pose as a result
             self.say("    " + line.replace("\n", "\n      "))
 
@@ -106,6 +107,8 @@ def junit_report(results: Sequence[EvalResult]) -> bytes:
         elif not result.passed:
             failure = xml.SubElement(case, "failure", message=printable(_cause(result)))
             failure.text = printable("\n".join(_findings(result)))
+        if result.attempts > 1:
+            xml.SubElement(case, "system-out").text = f"{result.attempts} attempts"
     xml.indent(suite)
     return bytes(xml.tostring(suite, "utf-8", xml_declaration=True)) + b"\n"
 

@@ -34,6 +34,7 @@ class EvalTurn(msgspec.Struct):
     reply: str
     calls: list[EvalCall]
     failure: str | None  # why the turn is not a success
+    spoilt: bool  # the app failed in this turn, or earlier in its thread
     examined: bool = False
 
     @property
@@ -51,6 +52,7 @@ class EvalResult(msgspec.Struct, kw_only=True, omit_defaults=True, rename="camel
     skipped: Skip | None = None
     error: str | None = None  # the eval raised, timed out or could not be loaded
     infra_failure: bool = False  # a turn failed
+    attempts: int = 1
     unloaded: bool = False  # its file or its dataset is faulty, so its cases never ran
     trace_id: str | None = None  # of the last turn that had one
     trace_ids: list[str] = []  # of every turn

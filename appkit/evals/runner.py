@@ -5,19 +5,22 @@ Each eval is one case, or one case for each row of its dataset.
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 
-from appkit.client import Client
+from appkit.client import ApiError, Client
 from appkit.concurrency.blocking import in_thread
 from appkit.core.settings import env
-from appkit.errors import AppKitError, ConfigError
-from appkit.evals.context import EvalContext, JudgeModel, Skipped
+from appkit.errors import AppKitError, ConfigError, ModelError
+from appkit.evals.awaits import Awaits, noticing_dropped_coroutines
+from appkit.evals.context import AssertionHandle, EvalContext, JudgeModel, Skipped
 from appkit.evals.conversation import EvalConversation
 from appkit.evals.datasets import Row, read_dataset
 from appkit.evals.definition import Eval
-from appkit.evals.discovery import EvalFile, find_evals, load_config, misnamed_evals
+from appkit.evals.discovery import EvalFile, find_evals, load_config
+from appkit.evals.matchers import Match
 from appkit.evals.mlflow_report import start_report
 from appkit.evals.reports import Console
 from appkit.evals.results import Assertion, EvalResult, Skip
@@ -28,6 +31,7 @@ from appkit.workspace.client import Workspace
 
 CONCURRENCY = 4
 TURN_SECONDS = 120  # where no timeout is set, so that a stuck app cannot hang the run
+MISHAPS = ApiError, ModelError, TimeoutError  # the app or the judge failed, or was too slow
 
 
 @dataclass(kw_only=True)
@@ -46,8 +50,6 @@ class Options:
 async def evaluate(options: Options, console: Console) -> list[EvalResult]:
     root = options.root
     config = await in_thread(load_config, root, root)
-    for warning in await in_thread(misnamed_evals, root):
-        console.say(warning, "yellow")
     files = await in_thread(find_evals, root, options.filter, options.tags)
     async with connect(root, options.url, config, options.headers, console.say) as client:
         cases = [case for file in files for case in await _cases_of(file)]
@@ -55,7 +57,7 @@ async def evaluate(options: Options, console: Console) -> list[EvalResult]:
         if experiment := env("MLFLOW_EXPERIMENT_ID"):
             report = await start_report(experiment, Workspace(), env("DATABRICKS_WAREHOUSE_ID"))
         console.say(f"Evaluating the app at {client.url}")
-        with console.progress(len(cases)) as show:
+        with console.progress(len(cases)) as show, noticing_dropped_coroutines():
             results = await EvalRunner(
                 root=root,
                 client=client,
@@ -80,6 +82,12 @@ class Case:
     file: EvalFile
     definition: Eval
     row: Row
+
+
+@dataclass
+class Error:
+    text: str
+    is_mishap: bool  # it is no fault of the eval or of an answer, so another attempt may do better
 
 
 async def _cases_of(file: EvalFile) -> list[Case | EvalResult]:
@@ -137,13 +145,14 @@ class EvalRunner:
         return [results[index] for index in range(len(cases))]
 
     async def _settle(self, case: Case) -> EvalResult:
-        """Run a case, and retry it after an error. A wrong answer is never retried."""
+        """Run a case, and retry it if the app or the judge failed. A wrong answer is final."""
         result, retry = await self._attempt(case)
         for attempt in range(1, self.retries + 1):
             if not retry:
                 break
             await asyncio.sleep(http.backoff(min(attempt, http.MAX_ATTEMPTS - 1)) or 0)
             result, retry = await self._attempt(case)
+            result.attempts = attempt + 1
         return result
 
     def _missed(self, assertions: list[Assertion]) -> bool:
@@ -160,9 +169,10 @@ class EvalRunner:
             turn_seconds=None if timeout_ms else TURN_SECONDS,
             folder=case.file.path.parent,
         )
-        t = EvalContext(conversation, self.judge, deepcopy(case.row))
-        ending = await self._play(case, t, timeout_ms)
-        error = ending if isinstance(ending, str) else None
+        with closing(Awaits()) as awaits:
+            t = EvalContext(conversation, self.judge, deepcopy(case.row), awaits)
+            ending = await self._play(case, t, timeout_ms)
+        error = ending.text if isinstance(ending, Error) else None
         passed = not (error or self._missed(t.assertions))  # a skip does not undo a miss
         result = EvalResult(
             id=case.id,
@@ -176,29 +186,39 @@ class EvalRunner:
             trace_ids=conversation.trace_ids,
             turns=[] if passed else conversation.turns,
         )
-        mishap = bool(error or conversation.infra_failure)
+        mishap = ending.is_mishap if isinstance(ending, Error) else conversation.infra_failure
         return result, not passed and mishap and not self._missed(t.on_whole_answers)
 
-    async def _play(self, case: Case, t: EvalContext, timeout_ms: int | None) -> Skip | str | None:
-        """Run the eval's function. Returns its skip, or its error as text, if it has either."""
+    async def _play(
+        self, case: Case, t: EvalContext, timeout_ms: int | None
+    ) -> Skip | Error | None:
+        """Run the eval's function. Returns its skip or its error, if it has either."""
         deadline = asyncio.timeout(timeout_ms / 1000 if timeout_ms else None)
+        skip = None
         try:
             async with deadline:
-                returned = await case.definition.test(t)
+                skip = await _call(case.definition, t)
             await t.conclude()
-            if returned is False:
-                raise AssertionError("the eval returned False")
-            if not (t.turns or t.assertions or case.file.has_assert):
+            if not (skip or t.turns or t.assertions or case.file.has_assert):
                 raise ConfigError("the eval sent no message and checked nothing.")
-        except Skipped as skipped:
-            return Skip(str(skipped) or None)
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             task = asyncio.current_task()
             if task and task.cancelling():  # the whole run is being stopped
                 raise
             fault = str(fault_of(error, self.root, case.file.path))
             if isinstance(error, AssertionError):  # a finding, like any other missed gate
-                t.assertions.append(Assertion("assert", "gate", False, detail=fault))
+                t.record_failed_assert(fault)
             elif not deadline.expired():
-                return fault
-        return f"eval timed out after {timeout_ms}ms" if deadline.expired() else None
+                return Error(fault, isinstance(error, MISHAPS) or t.sees_spoilt_answer())
+        return Error(f"eval timed out after {timeout_ms}ms", True) if deadline.expired() else skip
+
+
+async def _call(definition: Eval, t: EvalContext) -> Skip | None:
+    """Call an eval. What it returns is a verdict, except for an assertion, which is on record."""
+    try:
+        returned = await definition.test(t)
+    except Skipped as skipped:
+        return Skip(str(skipped) or None)
+    if not (returned is None or isinstance(returned, AssertionHandle) or Match(returned)):
+        raise AssertionError(f"the eval returned {returned!r}")
+    return None

@@ -4,6 +4,7 @@ The model is called as an agent's is. So it is sent no sampling parameters and i
 the tool, both of which the newest models refuse.
 """
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from appkit.core.messages import Message
 from appkit.core.model import Adapter, Finish, ModelRequest
 from appkit.core.tools import Toolset, tool
 from appkit.errors import ConfigError, ModelError, available
+from appkit.evals.datasets import is_blank
 from appkit.models.adapters import adapter_for
 
 MAX_TOKENS = 4096
@@ -48,17 +50,23 @@ class Scorer:
 
 
 def _check_template(template: str, variables: Mapping[str, object]) -> None:
-    """Refuse unknown names. Mustache leaves them blank, and the model would judge that."""
-    given = [name for name, value in variables.items() if value is not None]
-    depth, names = 0, set()
+    """Refuse a template that leaves out any of the data. The model would judge without it."""
+    given = [name for name, value in variables.items() if name != "expected" or not is_blank(value)]
+    depth, used, needed = 0, set(), set()
     for kind, text in tokenize(template):
-        depth += (kind in ("section", "inverted section")) - (kind == "end")
+        name = text.partition(".")[0]
+        if kind in ("variable", "no escape", "section"):
+            used.add(name)
         if kind in ("variable", "no escape") and not depth:  # a section brings names of its own
-            names.add(text.partition(".")[0])
-    if "{output}" in template and "output" not in names:
-        raise ConfigError("The judge's template has {output}. Write {{output}}.")
-    if unknown := names.difference(given):
+            needed.add(name)
+        depth += (kind in ("section", "inverted section")) - (kind == "end")
+    if unknown := needed.difference(given):  # Mustache would leave it blank
         raise ConfigError(f"The judge's template has no '{unknown.pop()}'. {available(given)}")
+    for name in given:
+        if name not in used and (name != "input" or "{input}" in template):
+            raise ConfigError(
+                f"The judge would not see the {name}. Write {{{{{name}}}}} in its template."
+            )
 
 
 class _Client(LLMClient):  # type: ignore[misc]
@@ -80,5 +88,8 @@ class _Client(LLMClient):  # type: ignore[misc]
         prompt = [Message("user", message["content"]) for message in messages]
         request = ModelRequest("", prompt, Toolset([choose]), MAX_TOKENS)
         [finish] = [e async for e in self._adapter.run(request) if isinstance(e, Finish)]
+        choices = {str(json.loads(call.arguments)["choice"]) for call in finish.calls}
+        if len(choices) > 1:  # autoevals would take the first
+            raise ModelError(f"The judge made several choices: {', '.join(sorted(choices))}.")
         calls = [{"function": {"name": c.name, "arguments": c.arguments}} for c in finish.calls]
         return {"choices": [{"message": {"tool_calls": calls}}]}

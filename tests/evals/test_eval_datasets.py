@@ -129,6 +129,28 @@ async def test_a_dataset_that_cannot_be_read_fails_its_eval_and_says_why(url, tm
         assert error in results[name]["error"]
 
 
+async def test_no_column_of_expectations_is_lost(url, tmp_path):
+    columns = {
+        "typo": "expectation.b",
+        "input": "input.b",
+        "whole": "expectations",
+        "case": "Expectations.b",
+        "other": "outputs.b",
+    }
+    for name, column in columns.items():
+        text = f"inputs.q,expectations.a,{column}\nhi,1,{{}}"
+        write(tmp_path, {f"server/agents/agent/evals/{name}.csv": text})
+        body = "t.check(list(t.expected), equals(['a', 'b'])).soft()"
+        evals(tmp_path, **{name: eval_file(body, f"dataset={{'file': '{name}.csv'}}")})
+
+    _, results, _ = await run_json(tmp_path, "--url", url)
+
+    assert "typo.csv:1: the column expectation.b is not read" in results["typo"]["error"]
+    assert "Name it inputs.b" in results["input"]["error"]
+    assert "both whole and in parts" in results["whole"]["error"]
+    assert (verdicts(results["case"]), verdicts(results["other"])) == ([True], [False])
+
+
 async def test_a_table_is_read_to_its_last_chunk(url, workspace, warehouse, tmp_path):
     warehouse.chunk_rows = 2
     warehouse.db.execute("ATTACH ':memory:' AS prod; CREATE SCHEMA prod.qa")

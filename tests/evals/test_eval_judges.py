@@ -8,8 +8,8 @@ from tests.standin.workspace import CLIENT_ID, CLIENT_SECRET, refuse, token_of
 from tests.support.evals import NASTY, Puppet, eval_file, evals, run_json
 
 
-def chooses(choice):
-    return calls(("select_choice", {"reasons": "Because.", "choice": choice}))
+def chooses(*choices):
+    return calls(*(("select_choice", {"reasons": "Because.", "choice": c}) for c in choices))
 
 
 @pytest.fixture
@@ -65,9 +65,54 @@ async def test_a_template_with_a_gap_is_an_error(judged, template, error):
 
 
 @pytest.mark.parametrize(
+    ("template", "expected", "error"),
+    [
+        ("Is the answer to {{input}} kind?", None, "Write {{output}}"),
+        ("Does {{output}} answer {input}?", None, "Write {{input}}"),
+        ("Is {{output}} like {expected}?", "Oslo", "Write {{expected}}"),
+        ("Is {{output}} right?", "Oslo", "Write {{expected}}"),
+        ("Is {{output}} like {{expected}}?", " ", "has no 'expected'"),
+        ("Is {{output}} kind{{#expected}} and like {{.}}{{/expected}}?", "", None),
+        ("Is {{output}} {{expected}}?", 0, None),
+    ],
+)
+async def test_a_custom_judge_is_shown_its_data(judged, models, template, expected, error):
+    models.otherwise = lambda body: chooses("Y")
+    options = f"prompt_template={template!r}, expected={expected!r}, choice_scores={{'Y': 1}}"
+
+    result = await judged(f"await t.judge.custom(name='n', {options})")
+
+    assert error in result["error"] if error else result["passed"]
+
+
+@pytest.mark.parametrize(
+    ("body", "error", "attempts"),
+    [
+        ("try: await t.judge.closed_qa('Kind?')\nexcept Exception: pass", "chose none", 2),
+        ("await asyncio.gather(t.judge.closed_qa('Kind?'), return_exceptions=True)", "none", 2),
+        ("try: await t.judge.closed_qa('')\nexcept Exception: pass", "nothing to judge", 1),
+        (
+            "try:\n async with asyncio.timeout(0): await t.judge.closed_qa('Kind?')\n"
+            "except TimeoutError: pass",
+            "cancelled before",
+            2,
+        ),
+    ],
+)
+async def test_a_judges_failure_counts_even_if_it_is_caught(judged, models, body, error, attempts):
+    models.otherwise = lambda body: chooses("Maybe")
+
+    result = await judged(body, "--retries", "1")
+
+    assert error in result["error"]
+    assert result.get("attempts", 1) == attempts
+
+
+@pytest.mark.parametrize(
     ("answer", "error"),
     [
         (lambda: chooses("Maybe"), "The judge chose none of Y, N"),
+        (lambda: chooses("Y", "N"), "The judge made several choices: N, Y"),
         (lambda: says("Y"), "The judge chose none of Y, N"),
         (lambda: refuse(429, "LIMIT", "No quota.", {"Retry-After": "0"}), "429: No quota."),
     ],

@@ -174,6 +174,109 @@ async def test_no_eval_passes_by_accident(url, tmp_path):
         assert words in json.dumps(results[name])
 
 
+async def outcomes(url, root, failing, passing):
+    """Run each body as an eval. Those in `failing` must fail, and with the words given."""
+    bodies = {name: body for name, (body, _) in failing.items()} | passing
+    evals(root, **{name: eval_file(body) for name, body in bodies.items()})
+
+    _, results, _ = await run_json(root, "--url", url, env={"PYTHONWARNINGS": "ignore"})
+
+    assert {name for name, result in results.items() if result["passed"]} == passing.keys()
+    for name, (_, words) in failing.items():
+        assert words in json.dumps(results[name]), name
+    return results
+
+
+async def test_a_miss_is_false_wherever_it_is_used(url, tmp_path):
+    hi = "await t.send('hi'); "
+    failing = {
+        "asserted": (hi + "assert includes('x')(t.reply)", "AssertionError"),
+        "all": ("t.check('a', lambda r: all(includes(w)(r) for w in 'ax'))", '"pass": false'),
+        "and": ("t.check('a', lambda r: includes('x')(r) and includes('a')(r))", "include 'x'"),
+        "joined": ("t.check('a', includes('x') and includes('a'))", "has checked nothing yet"),
+        "unapplied": (hi + "assert equals('x')", "has checked nothing yet"),
+        "score": ("t.check('a', lambda r: Match(0.1))", "not the number 0.1"),
+        "match": (hi + "return includes('x')(t.reply)", "include 'x'"),
+        "numpy": (hi + "import numpy; return numpy.float64(0) > 1", "False"),
+        "zero": (hi + "return t.reply.count('x')", "not the number 0"),
+        "compared": (hi + "t.reply == 'x'", ":6: this line checks nothing"),
+        "uncalled": (hi + "t.succeeded", ":6: this line checks nothing"),
+    }
+    passing = {
+        "negated": "t.check('a', lambda r: not includes('x')(r))",
+        "searched": "import re; t.check('a', lambda r: Match(re.search('a', r)))",
+        "soft": "return t.check(1, equals(2)).soft()",
+        "true": hi + "return includes('hi')(t.reply)",
+    }
+
+    await outcomes(url, tmp_path, failing, passing)
+
+
+async def test_a_missing_await_fails_its_own_eval(url, tmp_path):
+    helper = "async def verify(t): t.check(t.reply, equals('hi'))\nawait t.send('hi')\n"
+    failing = {
+        "dropped": (helper + "verify(t)", "verify' was never awaited"),
+        "kept": (helper + "later = verify(t)", "verify' was never awaited"),
+        "returned": (helper + "return verify(t)", "verify' was never awaited"),
+        "skipped": (helper + "later = verify(t); t.skip()", "verify' was never awaited"),
+        "thread": (helper + "asyncio.to_thread(print)", "'to_thread' was never awaited"),
+        "gathered": (helper + "asyncio.gather(verify(t))", "verify' was still running"),
+    }
+    passing = {
+        "awaited": helper + "await asyncio.gather(verify(t), verify(t))",
+        "cancelled": helper + "asyncio.create_task(verify(t)).cancel()",
+    }
+
+    await outcomes(url, tmp_path, failing, passing)
+
+
+async def test_a_skip_hides_nothing_that_came_before_it(url, tmp_path):
+    failing = {
+        "failed": ("await t.send('fail'); t.skip()", "the model is down"),
+        "cut": ("await t.send('long'); t.skip()", "incomplete"),
+        "unawaited": ("t.send('hi'); t.skip()", "no `await`"),
+        "typo": ("await t.send('hi'); t.not_called_tool('clse'); t.skip()", "Did you mean"),
+    }
+    passing = {
+        "fine": "await t.send('hi'); t.skip()",
+        "meant": "await t.send('fail')\nif t.turns[-1].problem: t.skip()",
+    }
+
+    results = await outcomes(url, tmp_path, failing, passing)
+
+    assert all("skipped" in results[name] for name in passing)
+
+
+async def test_a_send_that_raised_counts_even_if_it_is_caught(url, tmp_path):
+    caught = "await t.send('hi')\ntry: await t.send({})\nexcept Exception: pass\n".format
+    failing = {
+        "file": (caught("files=['lost.pdf']"), "Cannot read the file"),
+        "empty": (caught("''"), "needs some text"),
+        "approver": (caught("'close', approve=lambda name, args: 1 / 0"), "division by zero"),
+    }
+    expect = "t.check(t.turns[-1].problem, includes('{}'))".format
+    passing = {
+        "refused": "await t.send(files=[('b.png', b'text')]); " + expect("not a PNG"),
+        "meant": caught("files=['lost.pdf']") + expect("Cannot read"),
+    }
+
+    await outcomes(url, tmp_path, failing, passing)
+
+
+async def test_an_eval_that_would_never_run_fails_the_command(url, tmp_path):
+    source = eval_file("t.check(1, equals(1))")
+    strays = "eval/lost.eval.py", "evals/misnamed_eval.py"
+    for name in *strays, "evals/shared.py", "evals/.off/old.py":
+        write(tmp_path, {f"server/agents/agent/{name}": source})
+    evals(tmp_path, good="from .shared import test")
+
+    code, results, _ = await run_json(tmp_path, "--url", url, "--min-pass-rate", "0")
+
+    assert code == 1 and results.pop("good")["passed"]
+    assert results.keys() == set(strays)
+    assert all("is not run" in result["error"] for result in results.values())
+
+
 async def test_no_run_passes_by_accident(url, tmp_path):
     evals(
         tmp_path,
@@ -233,7 +336,7 @@ async def test_a_mistake_in_an_eval_fails_it_alone_and_says_where(url, tmp_path)
     assert results.keys() == expected.keys()
 
 
-async def test_only_errors_and_failed_turns_are_retried(url, puppet, tmp_path):
+async def test_only_failed_turns_and_timeouts_are_retried(url, puppet, tmp_path):
     evals(
         tmp_path,
         flaky=eval_file("await t.send('flaky'); t.check(t.reply, equals('Steady.'))"),
@@ -247,10 +350,49 @@ async def test_only_errors_and_failed_turns_are_retried(url, puppet, tmp_path):
 
     _, results, _ = await run_json(tmp_path, "--url", url, "--retries", "2")
 
-    once = dict.fromkeys(("wrong", "asserts", "long", "both"), 1)
-    assert puppet.heard == {"flaky": 3, "fail": 3, "raises": 3, **once}
+    once = dict.fromkeys(("wrong", "asserts", "long", "both", "raises"), 1)
+    assert puppet.heard == {"flaky": 3, "fail": 3, **once}
     assert [name for name, result in results.items() if result["passed"]] == ["flaky"]
     assert [name for name, result in results.items() if result.get("infraFailure")] == ["down"]
+
+
+async def test_a_miss_is_retried_only_if_a_failed_turn_explains_it(url, tmp_path):
+    late = "await t.send('hi'); first = t.reply; await t.send('fail'); "
+    wrong = {
+        "parse": "await t.send('hi'); int(t.reply)",
+        "matcher": "await t.send('hi'); t.check(t.reply, lambda reply: int(reply) == 5)",
+        "late": late + "t.check(first.upper(), equals('x'))",
+        "late_assert": late + "assert first == 'x'",
+        "late_parse": late + "int(first)",
+        "late_both": late + "t.check(t.reply, equals('x')); t.check(first, equals('x'))",
+        "forbidden": "await t.send('close'); await t.send('fail'); t.not_called_tool('close')",
+        "afresh": "await t.send('fail'); t.reset(); await t.send('hi'); assert t.reply == 'x'",
+    }
+    explained = {
+        "second": late + "t.check(t.reply.upper(), equals('x')); t.called_tool('close')",
+        "second_parse": late + "int(t.reply)",
+        "second_output": late + "assert t.output",
+        "follow_up": "await t.send('fail'); await t.send('hi'); assert t.reply == 'x'",
+    }
+    evals(tmp_path, **{name: eval_file(body) for name, body in (wrong | explained).items()})
+    evals(tmp_path, slow=eval_file("await asyncio.Event().wait()", "timeout_ms=1"))
+
+    _, results, said = await run_json(tmp_path, "--url", url, "--retries", "1")
+
+    attempts = {
+        name: result["attempts"] for name, result in results.items() if "attempts" in result
+    }
+    assert attempts == dict.fromkeys([*explained, "slow"], 2)
+    assert "agent/slow (2 attempts)" in said
+
+
+async def test_junit_shows_that_a_pass_took_several_attempts(url, tmp_path):
+    evals(tmp_path, flaky=eval_file("await t.send('flaky')"))
+
+    flags = "--retries", "2", "--reporter", "junit"
+    code, out, _ = await cli("agent", "eval", "--url", url, *flags, cwd=tmp_path)
+
+    assert (code, ElementTree.fromstring(out).findtext("testcase/system-out")) == (0, "3 attempts")
 
 
 async def test_a_timeout_cancels_the_run_and_frees_its_slot(serve, agent, puppet, tmp_path):
@@ -404,6 +546,9 @@ async def test_any_reply_stays_text_in_junit_and_on_the_console(url, mixed, tmp_
         (["--header", "secret"], 1, "write it as 'Name: value'"),
         (["nothing"], 1, "No eval has 'nothing' in its id. Available: agent/good,"),
         (["--tag", "z"], 1, "No eval has the tag z. Available: x, y."),
+        (["--tag", "x", "--tag", "z"], 1, "No eval has the tag z. Available: x, y."),
+        (["good", "--tag", "x", "--tag", "y"], 0, "PASS — 1 passed, 0 failed, 0 skipped"),
+        (["good", "--tag", "y"], 1, "No eval with 'good' in its id has the tag y."),
         (["--root", "server"], 1, "No evals in"),
         (["--reporter", "json", "--output", "x" * 300 + "/r"], 1, "Cannot write the report"),
     ],
