@@ -13,7 +13,7 @@ from typing import Any
 from appkit.concurrency.blocking import in_thread
 from appkit.core.caller import WorkspaceApi
 from appkit.errors import WorkspaceError
-from appkit.workspace.tables import Column, Table, json_cell
+from appkit.workspace.tables import Column, Table, json_cell, string_cell
 
 STATEMENTS = "/api/2.0/sql/statements"
 SCOPE = "sql"
@@ -133,5 +133,5 @@ _READERS: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys(("ARRAY", "MAP", "STRUCT", "VARIANT"), json_cell),
     "DECIMAL": Decimal,
     "BOOLEAN": lambda text: text == "true",
-    "STRING": lambda text: json_cell(text) if text.startswith(("{", "[")) else text,
+    "STRING": string_cell,
 }

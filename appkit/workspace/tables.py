@@ -5,6 +5,7 @@ What the model gets is whole JSON, within the limit on a result, with no digit l
 
 import json
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
@@ -51,6 +52,24 @@ def json_cell(text: str) -> Any:
         return text
 
 
+def string_cell(text: str) -> Any:
+    """The JSON object or array in a string, if each of its numbers would be shown as it is written.
+
+    Any other stays text, because `[3.10]` may be a version.
+    """
+    if text.startswith(("{", "[")):
+        with suppress(ValueError, RecursionError):
+            return _verbatim_decoder.decode(text)
+    return text
+
+
+def _verbatim(text: str) -> int | float:
+    number = int(text) if text.lstrip("-").isdigit() else float(text)
+    if to_json(_plain(number)) != text:
+        raise ValueError("the number would be rewritten")
+    return number
+
+
 def _exact(text: str) -> float | Decimal:
     return float(text) if Decimal(repr(float(text))) == Decimal(text) else Decimal(text)
 
@@ -63,6 +82,12 @@ def _with_distinct_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 _decoder = json.JSONDecoder(
     parse_float=_exact, parse_constant=str, object_pairs_hook=_with_distinct_keys
+)
+_verbatim_decoder = json.JSONDecoder(
+    parse_int=_verbatim,
+    parse_float=_verbatim,
+    parse_constant=_verbatim,
+    object_pairs_hook=_with_distinct_keys,
 )
 
 

@@ -67,7 +67,11 @@ async def test_a_slow_query_is_polled_and_paged_as_the_user(alice, warehouse, wo
         ("named_struct('a', 'b')", {"a": "b"}),
         ("'007'", "007"),
         ("'[draft] plan'", "[draft] plan"),
-        ("'[1.5, 0.12345678901234567890123, 1e999]'", [1.5, "0.12345678901234567890123", "1E+999"]),
+        ("""'{"a": [1.5, -2, "3.10"]}'""", {"a": [1.5, -2, "3.10"]}),
+        *(
+            (f"'[1, {number}]'", f"[1, {number}]")
+            for number in ("3.10", "1e3", "-0", "NaN", "1e999", 2**53, "0.12345678901234567890123")
+        ),
     ],
 )
 async def test_cells_are_typed_and_lose_no_digit(alice, expression, cell):
