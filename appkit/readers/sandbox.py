@@ -26,6 +26,20 @@ TASK_SECONDS = 30.0
 IDLE_SECONDS = 60.0
 MAX_REMEMBERED_BYTES = 32 << 20
 
+# All that a child gets of the environment, which has the app's secrets.
+_INHERITED = (
+    # For Python to start, and to read paths as its parent does.
+    *("PYTHONHOME", "PYTHONPLATLIBDIR", "PYTHONUSERBASE", "PYTHONNOUSERSITE", "HOME"),
+    *("PYTHONDONTWRITEBYTECODE", "PYTHONPYCACHEPREFIX", "PYTHONUTF8", "LANG", "LC_ALL", "LC_CTYPE"),
+    # For shared libraries to load. Windows needs its root for that, and for random numbers.
+    *("PATH", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "DYLD_FALLBACK_LIBRARY_PATH"),
+    *("SYSTEMROOT", "SYSTEMDRIVE", "WINDIR", "CONDA_DLL_SEARCH_MODIFICATION_ENABLE"),
+    # For encrypted PDFs.
+    *("OPENSSL_CONF", "OPENSSL_MODULES", "CRYPTOGRAPHY_OPENSSL_NO_LEGACY"),
+    # For a large file to wait on the disk.
+    *("TMPDIR", "TEMP", "TMP"),
+)
+
 _reply = msgspec.msgpack.Decoder(Reply)
 
 
@@ -88,11 +102,12 @@ class _Worker:
     """A child process, which any event loop may use. Each method blocks, except `rest`."""
 
     def __init__(self) -> None:
+        inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
         self._child = child = subprocess.Popen(
             [sys.executable, "-P", "-W", "ignore", readers.__file__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+            env={**inherited, "PYTHONPATH": os.pathsep.join(sys.path)},
             start_new_session=True,  # Ctrl-C must not kill it, because runs still finish then
         )
         assert child.stdin and child.stdout

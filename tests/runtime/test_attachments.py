@@ -1,5 +1,6 @@
 """What each family of models gets of a thread's files, and that no file ends a thread."""
 
+import json
 import re
 import zlib
 
@@ -511,3 +512,19 @@ async def test_a_worker_that_overruns_is_killed_and_replaced(scripted, monkeypat
             await client.upload(("a.pdf", slow))
 
     assert (await client.ask(files=[SHOT])).text == "OK"
+
+
+async def test_a_worker_gets_none_of_the_apps_secrets(scripted, monkeypatch, tmp_path):
+    seen = tmp_path / "seen.json"
+    record = f"pathlib.Path({str(seen)!r}).write_text(json.dumps(dict(os.environ)))"
+    (tmp_path / "sitecustomize.py").write_text(f"import json, os, pathlib; {record}")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sandbox, "_idle", {})  # so that a new one starts
+    monkeypatch.setenv("PYTHON_INDEX_TOKEN", "hunter2")
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    client, _ = await scripted()
+
+    assert (await client.ask(files=[SHOT, REPORT])).text == "OK"
+
+    environment = json.loads(seen.read_text())
+    assert "PYTHON_INDEX_TOKEN" not in environment and environment["TMPDIR"] == str(tmp_path)
