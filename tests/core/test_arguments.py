@@ -6,9 +6,9 @@ import json
 import pickle
 import weakref
 from dataclasses import dataclass
-from datetime import date
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
-from typing import Annotated, Any, Literal, TypedDict
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict
 
 import msgspec
 import pydantic
@@ -16,7 +16,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from appkit import ConfigError, RequestedCall, create_agent, mcp_server, run_agent, tool
+from appkit import Approval, ConfigError, RequestedCall, create_agent, mcp_server, run_agent, tool
 from appkit.core.arguments.json_schema import matcher
 from appkit.core.arguments.parsing import InvalidArguments, from_schema, read_arguments
 from appkit.core.arguments.shape import Shape
@@ -461,3 +461,71 @@ def test_no_schema_makes_reading_fail(field, value):
     args, problem = read_arguments(json.dumps({"a": value}), Shape.of({"properties": {"a": field}}))
 
     assert problem or msgspec.json.decode(msgspec.json.encode(args)) == args
+
+
+DAYS_END = "2026-01-01T23:59:59.9999999+05:30"
+LAST_MOMENT = datetime.fromisoformat("2026-01-01T23:59:59.999999+05:30")
+
+
+class Period(NamedTuple):
+    label: str
+    end: datetime
+
+
+class Due(msgspec.Struct, tag=True, rename="camel"):
+    at_most: datetime
+
+
+class Quoted(msgspec.Struct, tag=True, rename="camel"):
+    at_most: str
+
+
+@pytest.mark.parametrize(
+    ("hint", "written", "wanted"),
+    [
+        (datetime | None, DAYS_END, LAST_MOMENT),
+        (datetime, "9999-12-31T23:59:59.9999999", datetime.max),
+        (time, "23:59:59.999999999", time.max),
+        (timedelta, "PT23H59M59.9999999S", timedelta(days=1, microseconds=-1)),
+        (dict[datetime, set[datetime]], {DAYS_END: [DAYS_END]}, {LAST_MOMENT: {LAST_MOMENT}}),
+        (tuple[str, datetime], [DAYS_END] * 2, (DAYS_END, LAST_MOMENT)),
+        (Period, [DAYS_END] * 2, Period(DAYS_END, LAST_MOMENT)),
+        (
+            list[Due | Quoted],
+            [{"type": tag, "atMost": DAYS_END} for tag in ("Due", "Quoted")],
+            [Due(LAST_MOMENT), Quoted(DAYS_END)],
+        ),
+    ],
+)
+async def test_a_time_is_never_rounded_up_in_arguments_or_in_an_answer(hint, written, wanted):
+    got = []
+
+    @tool
+    def book(x: hint) -> None:
+        got.append(x)
+
+    model = ScriptedModel(call("book", x=written), json.dumps(written))
+
+    result = await run_agent(
+        create_agent(instructions="", model=model, tools=[book], output=hint), "Go"
+    )
+
+    assert got == [wanted] == [result.output]
+
+
+async def test_nor_is_one_that_an_approver_has_written(serve):
+    @tool(effect="write", approval=Approval(editable=True))
+    def book(end: datetime) -> str:
+        return end.isoformat()
+
+    model = ScriptedModel(call("book", end="2026-01-01T12:00:00Z"), "Done.")
+    client = await serve(create_agent(instructions="", model=model, tools=[book]))
+    chat = await client.chat("Go")
+    asked = await chat.until("appkit.approval_pending")
+    ids = {"streamId": asked["stream_id"], "approvalId": asked["approval_id"]}
+
+    edited = {"decision": "approve", "args": {"end": DAYS_END}}
+    await client.request("POST", "approve", json=ids | edited)
+
+    await chat.finish()
+    assert chat.tool_calls[0].output.endswith(LAST_MOMENT.isoformat())

@@ -12,6 +12,7 @@ from pathlib import PurePath
 from typing import Any, NamedTuple, Optional
 
 import msgspec
+from msgspec.inspect import type_info
 
 from appkit.core.arguments import loose_json, pydantic_arguments
 from appkit.core.arguments.pickling import Parser
@@ -24,6 +25,7 @@ from appkit.core.arguments.pydantic_arguments import (
 )
 from appkit.core.arguments.reading import Reading
 from appkit.core.arguments.shape import Shape, look_up
+from appkit.core.arguments.times import may_have_nanoseconds, to_microseconds
 from appkit.core.text import to_json, well_formed
 from appkit.errors import ConfigError, InvalidArguments
 
@@ -162,6 +164,8 @@ def _compile(hint: Any) -> Compiled:
     def decode(text: str) -> Any:
         if screen:
             screen(msgspec.json.decode(text))
+        if may_have_nanoseconds(text):
+            text = to_json(to_microseconds(msgspec.json.decode(text), type_info(hint)))
         try:
             return decoder.decode(text)
         except msgspec.ValidationError as error:
