@@ -10,6 +10,7 @@ from aiohttp import web
 from msgspec import Meta
 
 from appkit.core.arguments.parsing import locate
+from appkit.core.arguments.reading import check_floats
 from appkit.core.values import TooDeep
 from appkit.errors import InvalidField, RequestError, TooLarge
 
@@ -19,6 +20,14 @@ MAX_BODY_BYTES = 1 << 20
 MAX_MESSAGE_CHARS = 64_000
 BODY_SECONDS = 30
 _GZIP_OR_DEFLATE = zlib.MAX_WBITS | 32
+# The fields in which the protocols carry a run's inputs, each with its name on the wire.
+_INPUTS = {
+    "inputs": "inputs",
+    "custom_inputs": "custom_inputs",
+    "forwarded_props": "forwardedProps",
+    "state": "state",
+}
+_fields = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 # An id is never anything else, and these characters are safe for every store and log.
 Id = Annotated[str, Meta(max_length=200, pattern=r"^[^\x00-\x1f]*\Z")]
@@ -68,7 +77,9 @@ async def read_body(request: web.Request, shape: type[T]) -> T:
 
 def decode_body(data: bytes | bytearray, shape: type[T]) -> T:
     try:
-        return msgspec.json.decode(data, type=shape)
+        body = msgspec.json.decode(data, type=shape)
+        _check_inputs(body, data)
+        return body
     except msgspec.ValidationError as error:
         path, problem = locate(error)
         missing = re.search(r"field `(\w+)`", problem)
@@ -80,3 +91,14 @@ def decode_body(data: bytes | bytearray, shape: type[T]) -> T:
         raise RequestError(f"The request body cannot be read: {TooDeep()}") from None
     except ValueError as error:
         raise RequestError(f"The request body is not valid JSON in UTF-8: {error}") from None
+
+
+def _check_inputs(body: object, data: bytes | bytearray) -> None:
+    """Refuse a number that decoding has rounded. Only the body's text still shows that."""
+    for attribute, field in _INPUTS.items():
+        if getattr(body, attribute, None):
+            written = _fields.decode(data)[field]
+            try:
+                check_floats(written)
+            except msgspec.ValidationError as error:
+                raise InvalidField(field, f"{field} cannot be taken: {locate(error)[1]}") from None

@@ -6,6 +6,9 @@ from appkit import create_agent, tool
 from tests.standin.models import CLAUDE, DONE, calls, delta, says, text_of
 from tests.support.chats import items
 
+HI = '{"id": "1", "role": "user", "content": "Hi"}'
+HI_IN_PARTS = '{"id": "1", "role": "user", "parts": [{"type": "text", "text": "Hi"}]}'
+
 
 @tool
 async def get_weather(city: str) -> dict:
@@ -120,3 +123,33 @@ async def test_half_an_emoji_from_the_model_is_rejoined_or_replaced(client, mode
     models.will([*halves, delta("stop"), DONE])
 
     assert (await client.ask("Smile")).text == "a😀bc\ufffdd"
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "name"),
+    [
+        ("/chat", '"message": "Hi"', "inputs"),
+        ("/v1/responses", '"input": "Hi"', "custom_inputs"),
+        ("/v1/chat/completions", f'"messages": [{HI}]', "custom_inputs"),
+        ("/api/agents/ai-sdk", f'"id": "c", "messages": [{HI_IN_PARTS}]', "inputs"),
+        ("/api/agents/ag-ui", f'"threadId": "t", "runId": "r", "messages": [{HI}]', "state"),
+        (
+            "/api/agents/ag-ui",
+            f'"threadId": "t", "runId": "r", "messages": [{HI}]',
+            "forwardedProps",
+        ),
+    ],
+)
+async def test_inputs_are_not_rounded(client, models, http, path, fields, name):
+    async def post(numbers):
+        body = f'{{{fields}, "{name}": {{"euros": [{numbers}]}}}}'
+        headers = {"Content-Type": "application/json"}
+        async with http.post(f"{client.url}{path}", data=body, headers=headers) as response:
+            return response.status, await response.text()
+
+    models.will(says("Hi"))
+
+    for number in ("12345678901234567.89", "12345678901234567891.0", "1e-999"):
+        status, text = await post(number)
+        assert status == 400 and name in text and f"{number} cannot be passed on" in text
+    assert (await post(f"1.10, 0.0, 6.02e23, 0.10000000000000001, {2**70}"))[0] == 200

@@ -10,6 +10,8 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
+import msgspec
+
 from appkit.core.arguments import loose_json
 from appkit.core.arguments.loose_json import MAX_VALUES, TOO_MANY, Numeral
 from appkit.core.arguments.shape import ANY_TYPE, Shape, type_of
@@ -58,6 +60,13 @@ class Reading:
             elif "null" in field.types or not shape.is_optional(name):
                 fields[name] = None
         return fields
+
+
+def check_floats(text: bytes | msgspec.Raw) -> None:
+    """Raise msgspec's `ValidationError` at a number that a `float` argument would refuse."""
+    reading, shape = Reading(), Shape.of({"type": "number"})
+    decoder = msgspec.json.Decoder(float_hook=lambda number: reading.value(Numeral(number), shape))
+    decoder.decode(text)
 
 
 def _is_null(value: object, shape: Shape) -> bool:
