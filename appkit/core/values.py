@@ -10,6 +10,7 @@ import math
 import re
 import sys
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from enum import Enum
 from typing import Any, NamedTuple, get_origin
 
@@ -82,7 +83,9 @@ def simpler(value: Any) -> Any:
     if _is_long_model(value):
         names = [*kind.model_fields, *kind.model_computed_fields]
         return Fields(pair for name in names for pair in _dump_field(value, name))
-    for method in ("model_dump", "as_dict", "as_py", "to_dict"):  # pydantic, the SDK, Arrow, others
+    if hasattr(kind, "as_py"):  # a scalar of Arrow
+        return _widened(value).as_py()
+    for method in ("model_dump", "as_dict", "to_dict"):  # pydantic, the SDK, others
         if hasattr(kind, method):
             return getattr(value, method)()
     if getattr(value, "ndim", None) == 0 and hasattr(kind, "item"):  # a tensor of one number
@@ -216,7 +219,7 @@ def _rows(table: Any) -> Iterator[object] | Fields | None:
     if hasattr(kind, "iloc") and table.ndim == 1:
         series = table.iloc[:MAX_CELLS]
         if series.index.nlevels == 1 and series.index.is_unique:
-            return Fields(zip(series.index, series.array, strict=True))
+            return Fields(zip(_cells(series.index.array), _cells(series.array), strict=True))
     if frame := Frame.of(table):
         return (Fields(zip(frame.names, row, strict=True)) for row in frame.rows())
     if hasattr(kind, "rechunk"):  # a series of polars
@@ -235,7 +238,8 @@ def _from_pandas(table: Any) -> Frame:
         levels = ["index" if level is None else str(level) for level in index.names]
         # A column keeps its name, if the index has the same.
         names = [*(f"{level}_label" if level in names else level for level in levels), *names]
-        columns = [*map(index.get_level_values, range(index.nlevels)), *columns]
+        labels = map(index.get_level_values, range(index.nlevels))
+        columns = [*map(_array_of, labels), *columns]
     return Frame(names, columns)
 
 
@@ -253,11 +257,38 @@ def _heading(label: object) -> str:
 
 def _cells(part: Any) -> Iterator[Any]:
     """Yield an array's items as Python values. Converting it whole is far quicker than by item."""
-    kind = str(getattr(part, "dtype", ""))
+    dtype = getattr(part, "dtype", "")
+    kind = str(getattr(getattr(dtype, "categories", None), "dtype", dtype))
     if kind == "Float32" and hasattr(part, "rechunk"):  # or 0.1 would be 0.10000000149011612
         part = part.cast(str).cast(float)
-    elif hasattr(part, "tolist") and kind.lower() not in ("float32", "float16"):
-        part = part.tolist()
+    elif hasattr(dtype, "pyarrow_dtype") and "float" in kind:
+        part = _widened(sys.modules["pyarrow"].array(part)).to_pylist()
     elif hasattr(part, "to_pylist"):
-        part = part.to_pylist()
+        part = _widened(part).to_pylist()
+    elif hasattr(part, "tolist"):
+        # numpy's own short floats print as they were written. `astype` undoes categories.
+        part = part.astype(kind) if kind.lower() in ("float32", "float16") else part.tolist()
     yield from part
+
+
+def _widened(value: Any) -> Any:
+    """Take each float32 in an array or a scalar of Arrow through text, so that 0.1 stays 0.1."""
+    arrow = sys.modules.get("pyarrow")
+    if not arrow or "float" not in str(getattr(value, "type", "")):  # a float64 is a "double"
+        return value
+
+    def retyped(kind: Any, new: Any) -> Any:
+        if arrow.types.is_struct(kind):
+            return arrow.struct([(field.name, retyped(field.type, new)) for field in kind])
+        if arrow.types.is_map(kind):
+            return arrow.map_(retyped(kind.key_type, new), retyped(kind.item_type, new))
+        if arrow.types.is_dictionary(kind):
+            return retyped(kind.value_type, new)
+        if hasattr(kind, "value_field"):
+            return arrow.large_list(retyped(kind.value_type, new))
+        return new if kind == arrow.float32() else kind
+
+    with suppress(arrow.ArrowException):  # not every type can be cast
+        text = value.cast(retyped(value.type, arrow.string()))
+        return text.cast(retyped(value.type, arrow.float64()))
+    return value

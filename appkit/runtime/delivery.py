@@ -72,8 +72,7 @@ class Delivery:
         if any(made.wholes is not None for made in self._made):
             last = intact[-1] if intact else Result(text)
             wholes = last.wholes or {}
-            tables = await in_thread(lambda: [*tables_in(json_in(last.text))][:MAX_FILES_PER_CALL])
-            for position, table in enumerate(tables, 1):
+            for position, table in await in_thread(_downloads, last.text):
                 stem = stem_of(self._tool) + (f"-{position}" if position > 1 else "")
                 await self._add_table(stem, table, wholes.get(table.place))
         self._notes.remove(UNFINISHED)
@@ -140,6 +139,12 @@ class Delivery:
             self._notes.append(f"The tool ran, but its file '{name}' could not be saved. {why}")
             return False
         return True
+
+
+def _downloads(text: str) -> list[tuple[int, ShownTable]]:
+    """A result's tables, numbered. If there are too many, those that were cut are kept first."""
+    tables = sorted(enumerate(tables_in(json_in(text)), 1), key=lambda each: not each[1].is_cut)
+    return sorted(tables[:MAX_FILES_PER_CALL])
 
 
 def _is_kept(own: str, text: str) -> bool:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy
 import pandas
 import pyarrow
+import pydantic
 import pytest
 from matplotlib.figure import Figure
 from PIL import Image
@@ -216,6 +217,109 @@ async def test_a_long_table_is_cut_by_whole_rows_and_stored_whole(use, table, ke
     assert shown["note"] == f"The result was cut after {count} rows, of {COUNT}."
     assert await rows(file) == [["n", "text"], *([str(n), "'=x"] for n in range(COUNT))]
     assert "first" not in "".join(file.name for file in made.files)
+
+
+@dataclass
+class Report:
+    orders: list
+    refunds: list
+
+
+class Modelled(pydantic.BaseModel):
+    orders: list[dict]
+    refunds: list[dict]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda a, b: {"orders": a, "refunds": b, "total": 7},
+        lambda a, b: {"a": {"b": {"c": {"orders": a}}}, "d": {"refunds": pandas.DataFrame(b)}},
+        lambda a, b: {2026: a, 2027: b, "ids": [*range(2 * COUNT)]},
+        lambda a, b: (pandas.DataFrame(a), pandas.DataFrame(b), "in euros"),
+        Report,
+        lambda a, b: Modelled(orders=a, refunds=b),
+    ],
+    ids=["side by side", "nested", "beside a plain list", "tuple", "dataclass", "pydantic"],
+)
+async def test_each_long_table_of_a_result_is_cut_by_rows_and_stored_whole(use, make):
+    made = await use(lambda: make(RECORDS, RECORDS[:5000]))
+
+    assert json.loads(made.output) and 48_000 < len(made.output) <= 50_000
+    assert f"rows, of {COUNT}, in " in made.output and "rows, of 5000, in " in made.output
+    stored = [(file.name, len(await rows(file)) - 1) for file in made.files]
+    assert stored == [("f.csv", COUNT), ("f-2.csv", 5000)]
+
+
+async def test_under_a_hook_only_the_tables_that_were_cut_are_named_so(use):
+    value = {"orders": RECORDS, "data": RECORDS[:100], "refunds": RECORDS[5000:], "total": 7}
+
+    made = await use(lambda: value, hooks=[hook(str)])
+
+    shown = json.loads(made.output)
+    assert (shown["data"], shown["total"]) == (RECORDS[:100], 7)
+    assert [file.name for file in made.files] == [
+        f"f-first-{len(shown['orders'])}-rows.csv",
+        "f-2.csv",
+        f"f-3-first-{len(shown['refunds'])}-rows.csv",
+    ]
+
+
+async def test_a_cut_table_is_not_crowded_out_by_twenty_short_ones(use):
+    made = await use(lambda: {**dict.fromkeys(range(25), RECORDS[:1]), "all": RECORDS})
+
+    assert len(made.files) == 20 and len(await rows(made.files[-1])) == COUNT + 1
+
+
+@pytest.mark.parametrize("table", [FRAME[:1], {"columns": ["n", "text"], "data": RECORDS[:1]}])
+async def test_a_short_table_deep_in_a_dict_has_a_download(use, table):
+    [file] = (await use(lambda: {"result": {"orders": table}})).files
+
+    assert await rows(file) == [["n", "text"], ["0", "'=x"]]
+
+
+async def test_a_dict_that_contains_itself_is_not_searched_for_tables(use):
+    loop = {}
+    loop.update(dict.fromkeys(range(50), loop))
+
+    assert "contains itself" in (await use(lambda: loop)).output
+
+
+@pytest.mark.parametrize("count", [1, COUNT])
+@pytest.mark.parametrize("columns", [["b", "a"], [{"name": "b"}, {"name": "a"}]])
+async def test_a_csv_has_the_order_of_the_columns(use, columns, count):
+    table = {"columns": columns, "data": [{"extra": 0, "a": 1, "b": 2}] * count}
+
+    attached, returned = (await use(lambda ctx: ctx.attach("t", table) or table)).files
+
+    for file in (attached, returned):
+        assert (await rows(file))[:2] == [["b", "a", "extra"], ["2", "1", "0"]]
+
+
+SINGLE = pyarrow.float32()
+TENTH = pyarrow.array([0.1, None], SINGLE)
+
+
+@pytest.mark.parametrize(
+    ("value", "shown"),
+    [
+        (pyarrow.table({"x": TENTH}), [{"x": 0.1}, {"x": None}]),
+        (pyarrow.table({"x": TENTH.dictionary_encode()}), [{"x": 0.1}, {"x": None}]),
+        (pandas.DataFrame({"x": [0.1]}, dtype="float32[pyarrow]"), [{"x": 0.1}]),
+        (pandas.DataFrame({"x": [0.1]}, dtype="float32").astype("category"), [{"x": 0.1}]),
+        (pandas.Series([0.1], ["x"], "float32[pyarrow]"), {"x": 0.1}),
+        (pandas.DataFrame({"x": [0.1], "y": 1}, dtype="float32").set_index("x").y, {"0.1": 1.0}),
+        (pandas.DataFrame({"x": [0.1]}, dtype="float32").set_index("x"), [{"x": 0.1}]),
+        (TENTH, [0.1, None]),
+        (pyarrow.table({"x": pyarrow.array([[0.1]], pyarrow.list_(SINGLE, 1))}), [{"x": [0.1]}]),
+        (
+            pyarrow.table({"x": pyarrow.StructArray.from_arrays([TENTH[:1], [1 / 3]], "ab")}),
+            [{"x": {"a": 0.1, "b": 1 / 3}}],
+        ),
+    ],
+)
+async def test_a_float32_gains_no_digits(use, value, shown):
+    assert json.loads((await use(lambda: value)).output) == shown
 
 
 async def test_a_generators_rows_are_whole_too_but_it_is_not_read_to_its_end(use):

@@ -12,11 +12,13 @@ from msgspec.structs import replace
 from appkit.core.files import File, Recipe, signed_type, with_suffix
 from appkit.core.results.sources import Document, Documents
 from appkit.core.results.tables import (
+    MAX_DEPTH,
     Mask,
     Rows,
     TablePath,
     cut_from_text,
-    cut_table,
+    cut_tables,
+    is_frame,
     is_query_result,
     rows_of,
 )
@@ -28,7 +30,7 @@ from appkit.core.text import (
     to_json,
     well_formed,
 )
-from appkit.core.values import Frame, TooDeep
+from appkit.core.values import TooDeep
 
 MAX_FILES_PER_CALL = 20
 DOTS_PER_INCH = 160
@@ -72,7 +74,7 @@ class Sampled(dict[str, Any]):
 
 def quick_result_of(value: object, mask: Mask) -> Result | None:
     """As `result_of`, if `value` is small enough to convert on the event loop. Otherwise None."""
-    if not is_quick(value) or is_query_result(value):
+    if not is_quick(value) or _has_table(value):
         return None
     text = result_text(value, mask)
     return Result(text) if len(text) <= MAX_RESULT_CHARS or isinstance(value, str) else None
@@ -91,14 +93,14 @@ def result_of(value: Any, stem: str, mask: Mask) -> Result:
     value = _without_files(value, stem, files)
     if len(text := result_text(value, mask)) > MAX_RESULT_CHARS:
         with suppress(Exception):  # a row that cannot be read must not fail a call that has run
-            if table := cut_table(value, mask):
-                sample, place, rows = table
-                return Result(to_json(sample), files, {place: rows})
+            if cut := cut_tables(value, mask):
+                sample, wholes = cut
+                return Result(to_json(sample), files, wholes)
             if start := cut_from_text(text):
                 return Result(to_json(start), files, {})
     elif isinstance(value, Sampled):
         return Result(text, files, value.recipes)
-    elif _is_table(value) or (type(value) is dict and any(map(_is_table, value.values()))):
+    elif text != TOO_DEEP_TO_SHOW and _has_table(value):
         return Result(text, files, {})
     return Result(text, files)
 
@@ -165,9 +167,12 @@ def _bytes_of(data: Bytes) -> bytes:
     return data.getvalue() if isinstance(data, io.BytesIO) else bytes(data)
 
 
-def _is_table(value: object) -> bool:
-    """Whether to offer it as a download. A short list of records is not worth a file."""
-    return is_query_result(value) or (hasattr(type(value), "columns") and bool(Frame.of(value)))
+def _has_table(value: object, depth: int = 0) -> bool:
+    """Whether to offer downloads. A short list of records is not worth a file."""
+    if is_query_result(value) or is_frame(value):
+        return True
+    items = value.values() if type(value) is dict and depth < MAX_DEPTH else ()
+    return any(_has_table(item, depth + 1) for item in items)
 
 
 def _is_picture(value: object) -> bool:
