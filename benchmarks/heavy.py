@@ -141,6 +141,16 @@ async def odd_expect_header(heavy: Heavy, scale: int) -> None:
         writer.close()
 
 
+@case()
+async def many_inputs(heavy: Heavy, scale: int) -> None:
+    """Numbers whose digits must each be compared with those of a float."""
+    numbers = ",".join(["0.10000000000000001"] * 15_000)
+    body = f'{{"message": {json.dumps(QUESTION["content"])}, "inputs": {{"x": [{numbers}]}}}}'
+    options = {"data": body, "headers": {"Content-Type": "application/json"}}
+    sent = (heavy.send("POST", "/api/agents/chat", **options) for _ in range(scale))
+    expect({status for status, _ in await asyncio.gather(*sent)} - {429}, {200})
+
+
 # Long threads
 
 
@@ -220,6 +230,19 @@ async def large_arguments(heavy: Heavy, scale: int) -> None:
 
 
 # Tools
+
+
+@case()
+async def many_values(heavy: Heavy, scale: int) -> None:
+    """6,000 records, each with a pattern, a time and a default. An approver edits one."""
+    line = '{"code": "A#", "at": "2026-01-31T23:59:59.9999999Z"}'
+    for _ in range(scale):
+        arguments = f'{{"lines": […{line.replace("#", "0")}]}}'
+        chat = await heavy.start("book", arguments, filler=f"{line}, ", fillers=5999)
+        pending = await chat.until("appkit.approval_pending")
+        pending["args"]["lines"][0]["count"] = 2
+        await Client(heavy.url).as_user("boss").decide(pending, True, args=pending["args"])
+        expect_output((await chat.finish()).tool_calls, "6001")
 
 
 @case()

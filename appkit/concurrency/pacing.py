@@ -1,17 +1,24 @@
 """Keeps work on large values from crowding the event loop.
 
 A short turn needs some twenty rounds of the loop, and waits for all else that each round holds. So
-even small pieces of heavy work delay it badly, if every round has a few. Threads are no way out,
-since encoding or copying a large value holds the GIL.
+even small pieces of heavy work delay it badly, if every round has a few. Threads are seldom a way
+out, since encoding or copying a large value holds the GIL.
 """
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from time import perf_counter
+from typing import TypeVar
 from weakref import WeakValueDictionary
 
+from appkit.concurrency.blocking import in_thread
+from appkit.concurrency.shares import UserSemaphores
+
+T = TypeVar("T")
+
+QUICK_CHARS = 2000  # of JSON, whose values Python goes through in a few milliseconds at most
 LARGE_BYTES = 200_000  # work on less takes under a millisecond, and need not give way
 # Work on a whole thread or a whole commit gives way only above this size. An ordinary long thread
 # is over `LARGE_BYTES`, and its turns should not have to queue.
@@ -19,6 +26,7 @@ HUGE_BYTES = 1 << 20
 MAX_REST_SECONDS = 0.05
 BACK_OFF_SECONDS = 0.25
 
+_threads = UserSemaphores(1)
 _turns: WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakValueDictionary()
 
 
@@ -47,6 +55,20 @@ async def apart(size: int) -> AsyncIterator[None]:
     yield
     if size > LARGE_BYTES:
         await give_way()
+
+
+async def off_loop_if_long(
+    user_id: str, chars: int, function: Callable[..., T], *arguments: object
+) -> T:
+    """Call Python code that goes through `chars` characters of JSON, value by value.
+
+    Such code lets go of the GIL, so a thread does help. Each user has one, since more would only
+    take turns, and slow the loop while they did.
+    """
+    if chars < QUICK_CHARS:
+        return function(*arguments)
+    async with _threads.of(user_id), apart(chars):
+        return await in_thread(function, *arguments)
 
 
 async def rest_after(work: Awaitable[None]) -> None:

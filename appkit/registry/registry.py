@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from itertools import chain
 
+from appkit.core import history
 from appkit.core.definition import AgentDefinition
 from appkit.core.hosted import HostedTool, Offer, Outage, ToolSource
+from appkit.core.messages import Message
 from appkit.core.model import Adapter
 from appkit.core.output import Output
 from appkit.core.tools import Approval, RunContext, Tool, Toolset, with_approval
@@ -145,6 +147,13 @@ class Registry:
                 f'Agent "{agent_id}" not found' if agent_id else "No agent registered"
             )
         return agent
+
+    def of_thread(self, messages: Sequence[Message]) -> RegisteredAgent:
+        """The agent for a follow-up that names none: the thread's last, if there is a choice."""
+        last = history.last_agent(messages) if len(self.agents) > 1 else None
+        if last and last not in self.agents:
+            raise RequestError(f'This thread\'s agent, "{last}", is gone. Name another to go on.')
+        return self.find(last)
 
     async def close(self) -> None:
         await self._resources.aclose()

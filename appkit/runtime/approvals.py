@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from appkit.concurrency.pacing import off_loop_if_long
 from appkit.core import notes
 from appkit.core.arguments.parsing import read_arguments
 from appkit.core.arguments.shape import Shape
@@ -15,7 +16,7 @@ from appkit.logs import log
 from appkit.runtime.calls import checked_arguments, parsed
 from appkit.runtime.jobs import JobContext
 from appkit.runtime.log import Call
-from appkit.runtime.steps import DENIED, NOBODY_TO_ASK, digest
+from appkit.runtime.steps import digest
 from appkit.stores.orders import Order
 
 NOT_EDITABLE = "args cannot be given: this call's arguments may not be edited"
@@ -23,26 +24,30 @@ NOT_EDITABLE = "args cannot be given: this call's arguments may not be edited"
 _DEFAULT = Approval()
 
 
-def ask(context: JobContext, call: Call, tool: Tool, attended: bool) -> None:
-    """Ask for approval, unless the tool's rule waives it or nobody is there to answer."""
-    rule, recorder = tool.approval or _DEFAULT, context.recorder
-    if (arguments := checked_arguments(context, call, tool)) is None:
-        return
-    args = tool.shape.with_defaults(call.args)
+def request_for(
+    context: JobContext, call: Call, tool: Tool
+) -> notes.Asked | notes.Waived | ToolError:
+    """Make the request for a call's approval, unless it is invalid or the tool's rule waives it."""
+    if isinstance(arguments := checked_arguments(context, call, tool), ToolError):
+        return arguments
+    rule, args = tool.approval or _DEFAULT, tool.shape.with_defaults(call.args)
     if not _applies(rule, args, tool, arguments):
-        recorder.note(notes.Waived(call.id))
-    elif not attended:
-        recorder.settle(call, f"{DENIED.format(tool.name)} {NOBODY_TO_ASK}", "denied")
-    else:
-        timeout = rule.timeout_ms or (
-            BY_OTHERS_MS if rule.by else context.services.approval.timeout_ms
-        )
-        shown = digest(call.record), tool.annotations, tuple(rule.by or ()), rule.editable
-        more = tool.is_personal, None if args == call.args else args
-        recorder.note(notes.Asked(call.id, new_id(), now_ms() + timeout, *shown, *more))
+        return notes.Waived(call.id)
+    timeout = rule.timeout_ms or (BY_OTHERS_MS if rule.by else context.services.approval.timeout_ms)
+    return notes.Asked(
+        call.id,
+        approval_id=new_id(),
+        expires_at=now_ms() + timeout,
+        digest=digest(call.record),
+        annotations=tool.annotations,
+        by=tuple(rule.by or ()),
+        editable=rule.editable,
+        is_personal=tool.is_personal,
+        args=None if args == call.args else args,
+    )
 
 
-def decide(context: JobContext, order: Order) -> bool:
+async def decide(context: JobContext, order: Order) -> bool:
     """Record a decision. Returns False if it is too late, or this sender may not make it.
 
     The route has already checked that the sender is among the approval's `by`.
@@ -53,9 +58,13 @@ def decide(context: JobContext, order: Order) -> bool:
     requester = context.caller.user_id
     if call.asked.by and (order.sender or requester).casefold() == requester.casefold():
         return False
-    if order.args is not None and not call.asked.editable:
-        raise InvalidField("args", NOT_EDITABLE)
-    args = None if order.args is None else _edited(context, call, order.args)
+    args = None
+    if order.args is not None:
+        if not call.asked.editable:
+            raise InvalidField("args", NOT_EDITABLE)
+        args = await _edited(context, call, order.args)
+        if not context.recorder.log.awaiting(order.approval_id, now_ms()):  # it stopped meanwhile
+            return False
     answer = notes.Answered(call.id, order.action, now(), order.sender, order.reason, args)
     context.recorder.note(answer)
     return True
@@ -94,12 +103,18 @@ def _applies(rule: Approval, args: dict[str, Any], tool: Tool, arguments: dict[s
         return True
 
 
-def _edited(context: JobContext, call: Call, text: str) -> dict[str, Any] | None:
+async def _edited(context: JobContext, call: Call, text: str) -> dict[str, Any] | None:
     """Validate the approver's arguments. Returns None if they equal those that were shown."""
     agents = context.agents_of(call.conversation_id)
     tools = agents[-1].prompt_and_tools(context.caller.user_id)[1] if agents else None
     if not (tool := tools and tools.get(call.record.name)):
         raise Unavailable("The arguments cannot be checked, because the app lacks this tool now.")
+    user_id = context.caller.user_id
+    args = await off_loop_if_long(user_id, len(text), _valid_arguments, context, tool, text)
+    return None if args == call.shown.args else args
+
+
+def _valid_arguments(context: JobContext, tool: Tool, text: str) -> dict[str, Any]:
     args, problem = read_arguments(text, tool.shape)
     try:
         if problem:
@@ -107,4 +122,4 @@ def _edited(context: JobContext, call: Call, text: str) -> dict[str, Any] | None
         parsed(context, tool, args)
     except ToolError as error:
         raise InvalidField("args", str(error)) from None
-    return None if args == call.shown.args else args
+    return args

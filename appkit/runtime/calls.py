@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 
 from appkit.concurrency.blocking import in_thread
+from appkit.concurrency.pacing import off_loop_if_long
 from appkit.core.caller import Caller
 from appkit.core.history import OUTCOME_UNKNOWN
 from appkit.core.hooks import Hooks, overriding
@@ -62,19 +63,22 @@ def parsed(context: JobContext, tool: Tool, args: dict[str, Any]) -> dict[str, A
         raise ToolError(f"Invalid arguments for {tool.name}: {problem}") from None
 
 
-def checked_arguments(context: JobContext, call: Call, tool: Tool) -> dict[str, Any] | None:
-    """Like `parsed`, but invalid arguments become the call's result, and this returns None."""
+def checked_arguments(context: JobContext, call: Call, tool: Tool) -> dict[str, Any] | ToolError:
+    """Like `parsed`, for a call as it now stands, but this returns the error."""
+    is_as_shown = call.asked and not call.is_edited
+    if is_as_shown and tool.shape.with_defaults(call.args) != call.shown.args:
+        return ToolError("Its defaults are no longer those that were shown.")
     try:
-        is_as_shown = call.asked and call.args is call.record.args
-        if is_as_shown and tool.shape.with_defaults(call.args) != call.shown.args:
-            raise ToolError("Its defaults are no longer those that were shown.")
         return parsed(context, tool, call.args)
     except ToolError as error:
-        output = result_text(str(error), context.caller.without_token)
+        return error.with_traceback(None)
+
+
+def settle_invalid(context: JobContext, call: Call, error: ToolError) -> None:
+    output = result_text(str(error), context.caller.without_token)
     if call.asked:  # they passed when they were shown
         output = f"The tool was not run, because it has changed since it was approved. {output}"
     context.recorder.settle(call, output, "not_run" if call.asked else "error")
-    return None
 
 
 class ToolJob(Job):
@@ -144,9 +148,10 @@ class ToolJob(Job):
     async def _call_from_hook(self, args: dict[str, Any]) -> str:
         if self._tool.gated and args != self._call.args:
             raise ToolError("A hook cannot change the arguments of a call that passes the gate.")
+        size = self._caller.user_id, self._call.chars
+        arguments = await off_loop_if_long(*size, parsed, self.context, self._tool, args)
         if self._was_called and self._call.began:
             raise ToolError("A hook cannot repeat a call that may write.")
-        arguments = parsed(self.context, self._tool, args)
         self._was_called = True
         try:
             return await self._invoke(arguments)

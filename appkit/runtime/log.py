@@ -31,6 +31,7 @@ from appkit.core.messages import (
     to_ms,
 )
 from appkit.core.notes import Note, Opened
+from appkit.core.text import to_json
 from appkit.core.tools import Tool, Toolset
 from appkit.runtime import extras, window
 from appkit.runtime.attachments import READ_TOOL, needs_read_tool
@@ -63,6 +64,14 @@ class Call(Struct, eq=False):
         """The arguments to run with: the approver's if they edited them, or else the model's."""
         edited = self.answered.args if self.answered else None
         return self.record.args if edited is None else edited
+
+    @property
+    def is_edited(self) -> bool:
+        return self.args is not self.record.args
+
+    @property
+    def chars(self) -> int:
+        return len(to_json(self.args)) if self.is_edited else self.record.chars
 
     @property
     def shown(self) -> ToolCall:

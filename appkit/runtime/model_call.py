@@ -5,15 +5,14 @@ it as text, tool calls or a typed answer.
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from operator import attrgetter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from appkit.concurrency.blocking import in_thread
-from appkit.concurrency.pacing import LARGE_BYTES, give_way
+from appkit.concurrency.pacing import off_loop_if_long
 from appkit.core.arguments.parsing import read_arguments
 from appkit.core.events import FellBack, Notice, Origin, Retrying, Text, Thinking, Trimmed
 from appkit.core.hooks import overriding
@@ -31,10 +30,7 @@ from appkit.runtime.failures import text_of
 from appkit.runtime.hooking import through_model_hooks
 from appkit.runtime.jobs import Job
 
-T = TypeVar("T")
-
 MAX_REPLY_CHARS = 4 << 20
-QUICK_CHARS = 2000  # longer arguments and typed answers are parsed in a thread
 CUT_OFF = "the reply reached its token limit in mid-call. Try again, more briefly."
 
 Shown = tuple[type[Text | Thinking], ...]
@@ -135,7 +131,11 @@ class ModelCall:
 
     def _from_model(self, request: ModelRequest) -> AsyncGenerator[ModelEvent, None]:
         events, output = media.run(self._agent.adapter, request), output_in(request.tools)
-        return _with_answer_as_text(events, output) if output else events
+        return (
+            _with_answer_as_text(events, output, self._job.context.caller.user_id)
+            if output
+            else events
+        )
 
     async def _counted_events(self, request: ModelRequest) -> AsyncGenerator[ModelEvent, None]:
         """Count the tokens of every request, even if a hook drops the reply or asks twice."""
@@ -154,7 +154,7 @@ class ModelCall:
 
 
 async def _with_answer_as_text(
-    events: AsyncGenerator[ModelEvent, None], output: Output
+    events: AsyncGenerator[ModelEvent, None], output: Output, user_id: str
 ) -> AsyncGenerator[ModelEvent, None]:
     """Rewrite a typed agent's reply: its answer becomes the text, and prose thinking.
 
@@ -168,13 +168,15 @@ async def _with_answer_as_text(
             elif isinstance(event, Text):
                 yield Text("".join([*said, event.text]))  # `ModelCall` will refuse this as too long
             elif isinstance(event, Finish):
-                for part in await _answer_and_rest("".join(said), event, output):
+                for part in await _answer_and_rest("".join(said), event, output, user_id):
                     yield part
             else:
                 yield event
 
 
-async def _answer_and_rest(said: str, finish: Finish, output: Output) -> list[ModelEvent]:
+async def _answer_and_rest(
+    said: str, finish: Finish, output: Output, user_id: str
+) -> list[ModelEvent]:
     if not finish.calls and finish.reason == "stop":
         return [Text(said), finish]
     parts: list[ModelEvent] = [Thinking(said)] if said.strip() else []
@@ -187,7 +189,7 @@ async def _answer_and_rest(said: str, finish: Finish, output: Output) -> list[Mo
     if len(finish.calls) > 1:
         return [*parts, finish]
     arguments = finish.calls[0].arguments
-    answer = await _off_loop_if_long(len(arguments), output.said_in, arguments)
+    answer = await off_loop_if_long(user_id, len(arguments), output.said_in, arguments)
     return [*parts, Text(answer), replace(finish, calls=())]
 
 
@@ -205,11 +207,11 @@ def output_in(tools: Toolset) -> Output | None:
     return tool if isinstance(tool := tools.get(FINAL_ANSWER), Output) else None
 
 
-async def read_reply(text: str, finish: Finish, tools: Toolset) -> ParsedReply:
+async def read_reply(text: str, finish: Finish, tools: Toolset, user_id: str) -> ParsedReply:
     if not (finish.calls or output_in(tools)):
         return ParsedReply(text, [])
     chars = len(text) + sum(len(call.arguments) for call in finish.calls)
-    return await _off_loop_if_long(chars, _read_reply, text, finish, tools)
+    return await off_loop_if_long(user_id, chars, _read_reply, text, finish, tools)
 
 
 def _read_reply(text: str, finish: Finish, tools: Toolset) -> ParsedReply:
@@ -236,14 +238,3 @@ def _read_call(wanted: RequestedCall, tools: Toolset, cut_off: bool) -> tuple[To
     call_id = f"call_{new_id().replace('-', '')}"
     call = ToolCall(call_id, well_formed(wanted.name), args, wanted.signature, wanted.issuer)
     return call, problem if tool else None
-
-
-async def _off_loop_if_long(chars: int, function: Callable[..., T], *arguments: object) -> T:
-    if chars < QUICK_CHARS:
-        return function(*arguments)
-    if chars <= LARGE_BYTES:
-        return await in_thread(function, *arguments)
-    await give_way()
-    result = await in_thread(function, *arguments)
-    await give_way()  # for the caller, who goes on to encode it several times
-    return result

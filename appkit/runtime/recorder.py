@@ -289,10 +289,9 @@ class Bookkeeper:
             **more,
         }
         if self._quotes(call):
-            edited = call.args is not call.record.args
-            args = call.args if edited else call.shown.args
+            args = call.args if call.is_edited else call.shown.args
             entry |= {"args": _bounded(args), "reason": answer and answer.reason}
-            entry |= {"requestedArgs": _bounded(call.record.args)} if edited else {}
+            entry |= {"requestedArgs": _bounded(call.record.args)} if call.is_edited else {}
         self.statements.append(books.auditing({k: v for k, v in entry.items() if v is not None}))
 
 

@@ -86,7 +86,7 @@ class ModelJob(Job):
             await recorder.saved()
         self._is_typed = output_in(request.tools) is not None
         text, self._finish = await self._ask_within_window(request)
-        self._reply = await read_reply(text, self._finish, request.tools)
+        self._reply = await read_reply(text, self._finish, request.tools, context.caller.user_id)
 
     def record(self, error: BaseException | None) -> None:
         recorder, call = self.context.recorder, self._call

@@ -214,7 +214,10 @@ class Stream:
                 raise Leave
             elif self.slot.is_ready or not isinstance(step, _NEEDS_SLOT):
                 self.resting_since = None
-                work.do(step)
+                if check := work.long_check(step):
+                    await check  # and then ask again, since the run may have stopped meanwhile
+                else:
+                    work.do(step)
             else:
                 await self._await_slot(work)
 
@@ -242,7 +245,7 @@ class Stream:
                 work.stop(notes.Stopped(order.action))
                 handled.set_result(context.recorder)
             else:
-                handled.set_result(context.recorder if decide(context, order) else None)
+                handled.set_result(context.recorder if await decide(context, order) else None)
         except AppKitError as refusal:
             handled.set_exception(refusal)
 

@@ -1,25 +1,41 @@
 """Carries out a run's steps: it starts jobs, writes notes, and hands sub-agents their tasks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import Any, TypeVar
 
+from appkit.concurrency.pacing import QUICK_CHARS, off_loop_if_long
 from appkit.core import history, notes
 from appkit.core.hooks import Hooks
 from appkit.core.messages import Message, now, now_ms
 from appkit.core.spans import UNTRACED, Span
 from appkit.core.tools import Tool
-from appkit.errors import AppKitError
+from appkit.errors import AppKitError, ToolError
 from appkit.registry.registry import RegisteredAgent
-from appkit.runtime import approvals, steps
-from appkit.runtime.calls import ToolJob, checked_arguments
+from appkit.runtime import steps
+from appkit.runtime.approvals import request_for
+from appkit.runtime.calls import ToolJob, checked_arguments, settle_invalid
 from appkit.runtime.failures import text_of
 from appkit.runtime.hooking import screened
 from appkit.runtime.jobs import GiveUpReason, Job, JobContext
 from appkit.runtime.log import Call
 from appkit.runtime.recorder import message_in
 from appkit.runtime.replying import ModelJob
-from appkit.runtime.steps import NOT_RUN, Ask, CallModel, RunCalls, Settle, Write
+from appkit.runtime.steps import (
+    DENIED,
+    NOBODY_TO_ASK,
+    NOT_RUN,
+    Ask,
+    CallModel,
+    RunCalls,
+    Settle,
+    Write,
+)
+
+T = TypeVar("T")
+
+Check = Callable[[JobContext, Call, Tool], T]  # it changes nothing, so any thread may call it
 
 
 class Work:
@@ -34,6 +50,7 @@ class Work:
     ) -> None:
         self.context = context
         self.jobs: dict[str, Job] = {}  # by the id of their call or their conversation
+        self._checked: dict[tuple[Check[object], str], Any] = {}  # by `long_check`, for `do`
         self._attended, self._on_change = attended, on_change
         self.awake_since = now_ms()  # sub-agents' time limits count from here at the earliest
         services, log = context.services, context.recorder.log
@@ -59,6 +76,20 @@ class Work:
         moment = steps.Moment(now_ms(), self.jobs, token_lost, self.awake_since)
         return steps.next_step(log, context.agent, self._terms, moment)
 
+    def long_check(self, step: steps.Step) -> Awaitable[None] | None:
+        """The check of a call's arguments that must come before `do`, if one needs a thread."""
+        check: Check[object]
+        if isinstance(step, RunCalls):
+            check, calls = checked_arguments, step.calls
+        elif isinstance(step, Ask):
+            check, calls = request_for, [(step.call, step.tool)]
+        else:
+            return None
+        for call, tool in calls:
+            if (check, call.id) not in self._checked and call.chars >= QUICK_CHARS:
+                return self._check_in_thread(check, call, tool)
+        return None
+
     def do(self, step: CallModel | RunCalls | Ask | Settle | Write) -> None:
         match step:
             case CallModel(conversation, agent):
@@ -67,7 +98,7 @@ class Work:
             case RunCalls(agent, calls):
                 self._run(agent, calls)
             case Ask(call, tool):
-                approvals.ask(self.context, call, tool, self._attended)
+                self._ask(call, tool)
             case Settle(call, output, disposition):
                 self.context.recorder.settle(call, output, disposition)
                 for span in reversed(self._spans.pop(call.id, ())):
@@ -103,10 +134,31 @@ class Work:
             spans[0].end({"role": "assistant", "content": text}, error)
         return spans[0].trace_id
 
+    async def _check_in_thread(self, check: Check[object], call: Call, tool: Tool) -> None:
+        user_id, arguments = self.context.caller.user_id, (self.context, call, tool)
+        self._checked[check, call.id] = await off_loop_if_long(
+            user_id, call.chars, check, *arguments
+        )
+
+    def _result_of(self, check: Check[T], call: Call, tool: Tool) -> T:
+        known: T | None = self._checked.pop((check, call.id), None)
+        return check(self.context, call, tool) if known is None else known
+
+    def _ask(self, call: Call, tool: Tool) -> None:
+        match self._result_of(request_for, call, tool):
+            case ToolError() as error:
+                settle_invalid(self.context, call, error)
+            case notes.Asked() if not self._attended:
+                denial = f"{DENIED.format(tool.name)} {NOBODY_TO_ASK}"
+                self.context.recorder.settle(call, denial, "denied")
+            case note:
+                self.context.recorder.note(note)
+
     def _run(self, agent: RegisteredAgent, calls: list[tuple[Call, Tool]]) -> None:
         context, may_write = self.context, []
         for call, tool in calls:
-            if (arguments := checked_arguments(context, call, tool)) is None:
+            if isinstance(arguments := self._result_of(checked_arguments, call, tool), ToolError):
+                settle_invalid(context, call, arguments)
                 continue
             hooks = context.hooks_of(call.conversation_id)
             if tool.sub_agent is not None:

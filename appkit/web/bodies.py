@@ -9,10 +9,12 @@ import msgspec
 from aiohttp import web
 from msgspec import Meta
 
+from appkit.concurrency.pacing import off_loop_if_long
 from appkit.core.arguments.parsing import locate
 from appkit.core.arguments.reading import check_floats
 from appkit.core.values import TooDeep
 from appkit.errors import InvalidField, RequestError, TooLarge
+from appkit.web.identity import get_caller
 
 T = TypeVar("T")
 
@@ -72,14 +74,12 @@ async def read_body(request: web.Request, shape: type[T]) -> T:
         raise web.HTTPRequestTimeout(text="The request body did not arrive in time") from None
     except web.RequestPayloadError as error:
         raise RequestError(f"The request body is not valid JSON in UTF-8: {error}") from None
-    return decode_body(data, shape)
+    return await with_exact_inputs(request, decode_body(data, shape), data)
 
 
 def decode_body(data: bytes | bytearray, shape: type[T]) -> T:
     try:
-        body = msgspec.json.decode(data, type=shape)
-        _check_inputs(body, data)
-        return body
+        return msgspec.json.decode(data, type=shape)
     except msgspec.ValidationError as error:
         path, problem = locate(error)
         missing = re.search(r"field `(\w+)`", problem)
@@ -93,12 +93,13 @@ def decode_body(data: bytes | bytearray, shape: type[T]) -> T:
         raise RequestError(f"The request body is not valid JSON in UTF-8: {error}") from None
 
 
-def _check_inputs(body: object, data: bytes | bytearray) -> None:
+async def with_exact_inputs(request: web.Request, body: T, data: bytes | bytearray) -> T:
     """Refuse a number that decoding has rounded. Only the body's text still shows that."""
     for attribute, field in _INPUTS.items():
         if getattr(body, attribute, None):
-            written = _fields.decode(data)[field]
+            written, user_id = _fields.decode(data)[field], get_caller(request).user_id
             try:
-                check_floats(written)
+                await off_loop_if_long(user_id, len(written), check_floats, written)
             except msgspec.ValidationError as error:
                 raise InvalidField(field, f"{field} cannot be taken: {locate(error)[1]}") from None
+    return body

@@ -7,7 +7,6 @@ import msgspec
 from aiohttp import web
 from msgspec import Meta, Struct
 
-from appkit.core import history
 from appkit.core.caller import Caller
 from appkit.core.files import MAX_FILES
 from appkit.core.messages import Message, Thread
@@ -153,7 +152,7 @@ async def _choose_agent(
     thread = await runs.thread(thread_id, caller.user_id)
     if thread is None:
         raise ThreadNotFound(thread_id)
-    return registry.find(history.last_agent(thread.messages)), thread
+    return registry.of_thread(thread.messages), thread
 
 
 async def _resume(request: web.Request, stream_id: str, after: int) -> web.StreamResponse:

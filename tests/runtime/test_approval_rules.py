@@ -1,6 +1,7 @@
 """Who decides on a call, when, and with which arguments."""
 
 import asyncio
+import threading
 from dataclasses import dataclass
 from decimal import Decimal
 
@@ -90,6 +91,81 @@ async def test_the_rule_the_approver_and_the_audit_see_the_defaults(serve):
     assert (outputs(await chat.finish()), ran) == (["Ordered."], [500])
     audited = [entry["args"] for entry in (await ann.request("GET", "audit"))["entries"]]
     assert [pending["args"], listed["args"], *audited] == [WHOLE_ORDER] * 4
+
+
+async def test_a_default_of_any_type_is_shown(serve):
+    @tool(effect="write")
+    def pay(euros: Decimal = Decimal("9.50"), to: tuple[str, ...] = ("all",)) -> None: ...
+
+    agent = create_agent(instructions="", model=ScriptedModel(call("pay")), tools=[pay])
+    pending = await (await (await serve(agent)).chat("Pay")).until(PENDING)
+
+    assert pending["args"] == {"euros": "9.50", "to": ["all"]}
+
+
+async def test_long_arguments_are_checked_off_the_loop_and_so_is_an_edit(serve):
+    threads = []
+
+    @dataclass
+    class Letter:
+        text: str
+
+        def __post_init__(self):
+            threads.append(threading.current_thread())
+            if "!" in self.text:
+                raise ValueError("no shouting")
+
+    class Watch(Hooks):
+        async def around_tool(self, ctx, name, args, call):
+            return await call(args)
+
+    @tool(approval=Approval(editable=True))
+    def post(letter: Letter) -> int:
+        return len(letter.text)
+
+    calls = [call("post", letter={"text": mark * 5000}) for mark in "!."]
+    agent = create_agent(instructions="", model=ScriptedModel(*calls, "Ok"), tools=[post])
+    chat = await (await serve(agent, hooks=[Watch()])).chat("Post it")
+    pending = await chat.until(PENDING)
+    with pytest.raises(ApiError, match=r"HTTP 400: .*no shouting"):
+        await chat.decide(pending, True, args={"letter": {"text": "!" * 5000}})
+    await chat.decide(pending, True, args={"letter": {"text": "." * 6000}})
+
+    refused, posted = outputs(await chat.finish())
+    assert "no shouting" in refused and posted.endswith("\n6000")
+    assert threads and threading.current_thread() not in threads
+
+
+async def test_a_run_that_is_cancelled_during_a_long_check_starts_nothing(serve):
+    loop, checking, may_end, ran = (
+        asyncio.get_running_loop(),
+        asyncio.Event(),
+        threading.Event(),
+        [],
+    )
+
+    @dataclass
+    class Letter:
+        text: str
+
+        def __post_init__(self):
+            loop.call_soon_threadsafe(checking.set)
+            may_end.wait()
+
+    @tool
+    def post(letter: Letter) -> None:
+        ran.append(letter)
+
+    model = ScriptedModel(call("post", letter={"text": "." * 5000}))
+    client = await serve(create_agent(instructions="", model=model, tools=[post]))
+    chat = await client.chat("Post it")
+    await anext(chat)
+    await checking.wait()
+    client.app.agents.runs.abandon(chat.stream_id)
+    may_end.set()
+
+    [use] = (await chat.finish()).tool_calls
+    assert (use.disposition, ran) == ("not_run", [])
 
 
 async def test_a_call_whose_default_has_changed_since_it_was_shown_is_not_run(launch):

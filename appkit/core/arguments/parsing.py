@@ -7,6 +7,7 @@ shown to an approver. `Arguments.parse` is strict, and gives the function exactl
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache, lru_cache, partial
 from pathlib import PurePath
 from typing import Any, NamedTuple, Optional
@@ -91,8 +92,9 @@ def _notes(p: inspect.Parameter, documented: str | None) -> dict[str, Any]:
     notes = {}
     if description := documented or next(annotated, None):
         notes["description"] = description
-    if isinstance(p.default, str | int | float):
-        notes["default"] = msgspec.to_builtins(p.default)
+    if p.default is not None and p.default is not p.empty:
+        with suppress(TypeError):  # it has no JSON form
+            notes["default"] = msgspec.json.decode(msgspec.json.encode(p.default))
     return notes
 
 

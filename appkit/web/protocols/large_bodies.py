@@ -23,7 +23,14 @@ from appkit.concurrency.pacing import LARGE_BYTES, give_way
 from appkit.concurrency.shares import Shares
 from appkit.core.text import to_json
 from appkit.errors import InvalidField, RequestError, TooLarge
-from appkit.web.bodies import BODY_SECONDS, MAX_BODY_BYTES, decode_body, media_type, read_body
+from appkit.web.bodies import (
+    BODY_SECONDS,
+    MAX_BODY_BYTES,
+    decode_body,
+    media_type,
+    read_body,
+    with_exact_inputs,
+)
 from appkit.web.identity import get_caller
 
 T = TypeVar("T")
@@ -152,6 +159,7 @@ async def large_body(request: web.Request, shape: type[T]) -> AsyncIterator[tupl
         stack.push_async_callback(spool.close)
         text = await _without_files(_blocks(request, stack), spool)
         body = await in_thread_if_large(request, decode_body, text, shape)
+        await with_exact_inputs(request, body, text)
         del text
         yield body, spool
 

@@ -23,7 +23,7 @@ from appkit.errors import AppKitError, available
 from appkit.registry.registry import RegisteredAgent
 from appkit.runtime.answer import Answer, tool_problems
 from appkit.runtime.runs import RunReader
-from appkit.web.bodies import check_text, read_body
+from appkit.web.bodies import check_text, decode_body, read_body, with_exact_inputs
 from appkit.web.context import agents_of
 from appkit.web.files import attachment, url_of
 from appkit.web.identity import get_caller
@@ -64,7 +64,7 @@ class _Meta(Struct):
 
 class _Params(Struct):
     name: str = ""
-    arguments: dict[str, Any] | None = None
+    arguments: msgspec.Raw = msgspec.Raw(b"{}")  # as they were written, for `with_exact_inputs`
     version: str = field(default="", name="protocolVersion")
     meta: _Meta = field(default_factory=_Meta, name="_meta")
 
@@ -173,12 +173,13 @@ async def _call(request: web.Request, rpc: Rpc) -> web.StreamResponse:
     if (agent := agents.get(rpc.params.name)) is None:
         return rpc.error(_INVALID_PARAMS, f"Unknown tool: {rpc.params.name}. {available(agents)}")
     try:
-        task = msgspec.convert(rpc.params.arguments or {}, _Arguments)
+        written = bytes(rpc.params.arguments)
+        task = await with_exact_inputs(request, decode_body(written, _Arguments), written)
         check_text("input", task.input)
         sent, inputs = [ClientMessage("user", task.input)], task.inputs or {}
         submission = Submission(messages=sent, agent=agent.id, store=False, inputs=inputs)
         submitted = await submit(request, rpc, Spool(request), submission)
-    except (AppKitError, msgspec.ValidationError) as error:  # as a result, so that a model sees it
+    except AppKitError as error:  # as a result, so that a model sees it
         return json_reply(rpc.result({"content": [_text(str(error))], "isError": True}))
     with submitted:
         call = _Call(request, rpc, agent, submitted.run)

@@ -126,8 +126,7 @@ async def _turn(
     request: web.Request, spool: Spool, submission: Submission, place: Placement, key: Key | None
 ) -> Turn:
     earlier, registry = place.earlier, supervisor_of(request).registry
-    last_agent = history.last_agent(earlier) if len(registry.agents) > 1 else None
-    agent = registry.find(submission.agent or last_agent)
+    agent = registry.find(submission.agent) if submission.agent else registry.of_thread(earlier)
     principals = await require_access(request, agent)
     if not submission.attended:
         _refuse_gated(request, agent, principals)

@@ -3,12 +3,17 @@
 import os
 import threading
 from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
+from datetime import datetime
 from functools import partial
+from typing import Annotated
 
 import pydantic
+from msgspec import Meta
 
 from appkit import (
     Agents,
+    Approval,
     ApprovalPolicy,
     Lakebase,
     Limits,
@@ -29,6 +34,18 @@ class Row(pydantic.BaseModel):
 
 class Report(pydantic.BaseModel):
     rows: list[Row]
+
+
+@dataclass
+class Line:
+    code: Annotated[str, Meta(pattern="^[A-Z][0-9]+$")]
+    at: datetime
+    count: int = 1
+
+
+@tool(approval=Approval(when=lambda args: len(args["lines"]) > 1, by=["boss"], editable=True))
+async def book(lines: list[Line]) -> int:
+    return sum(line.count for line in lines)
 
 
 @tool
@@ -74,7 +91,7 @@ def pay() -> str:
     return "paid"
 
 
-tools = [get_weather, count, endless, endless_async, report, frame, stuck]
+tools = [get_weather, book, count, endless, endless_async, report, frame, stuck]
 if url := os.environ.get("MCP_URL"):
     tools.append(mcp_server("crm", url, effect="read"))
 if os.environ.get("WITH_PANDAS"):
