@@ -151,6 +151,21 @@ async def many_inputs(heavy: Heavy, scale: int) -> None:
     expect({status for status, _ in await asyncio.gather(*sent)} - {429}, {200})
 
 
+@case()
+async def many_tools(heavy: Heavy, scale: int) -> None:
+    """Requests that each bring 100 tools of their own, with 20 parameters each."""
+
+    def body(number: int) -> dict[str, Any]:
+        fields = {f"field_{number}_{n}": {"type": "string", "pattern": "^a+$"} for n in range(20)}
+        schema = {"type": "object", "properties": fields}
+        tools = [{"type": "function", "name": f"t{n}", "parameters": schema} for n in range(100)]
+        return {"input": [QUESTION], "tools": tools}
+
+    sent = (heavy.send("POST", "/responses", json=body(number)) for number in range(5 * scale))
+    replies = await asyncio.gather(*sent)
+    expect([reply for status, reply in replies if status not in (200, 429)], [])
+
+
 # Long threads
 
 
@@ -232,7 +247,7 @@ async def large_arguments(heavy: Heavy, scale: int) -> None:
 # Tools
 
 
-@case()
+@case(WITH_APPROVALS="1")
 async def many_values(heavy: Heavy, scale: int) -> None:
     """6,000 records, each with a pattern, a time and a default. An approver edits one."""
     line = '{"code": "A#", "at": "2026-01-31T23:59:59.9999999Z"}'

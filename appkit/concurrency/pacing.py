@@ -57,18 +57,23 @@ async def apart(size: int) -> AsyncIterator[None]:
         await give_way()
 
 
+async def off_loop(user_id: str, function: Callable[..., T], *arguments: object) -> T:
+    """Call Python code that takes long. It lets go of the GIL, so a thread does help.
+
+    Each user has one thread, since more would only take turns, and slow the loop while they did.
+    """
+    async with _threads.of(user_id):
+        return await in_thread(function, *arguments)
+
+
 async def off_loop_if_long(
     user_id: str, chars: int, function: Callable[..., T], *arguments: object
 ) -> T:
-    """Call Python code that goes through `chars` characters of JSON, value by value.
-
-    Such code lets go of the GIL, so a thread does help. Each user has one, since more would only
-    take turns, and slow the loop while they did.
-    """
+    """Call Python code that goes through `chars` characters of JSON, value by value."""
     if chars < QUICK_CHARS:
         return function(*arguments)
-    async with _threads.of(user_id), apart(chars):
-        return await in_thread(function, *arguments)
+    async with apart(chars):
+        return await off_loop(user_id, function, *arguments)
 
 
 async def rest_after(work: Awaitable[None]) -> None:

@@ -7,8 +7,10 @@ import time
 from collections.abc import Iterable
 from datetime import datetime
 from functools import cached_property, lru_cache
+from hashlib import sha256
 from typing import Any, Literal
 
+import msgspec
 from msgspec import Struct, field
 
 from appkit.core.notes import Decision, Note, Reason
@@ -109,7 +111,7 @@ class ToolCall(Record, frozen=True, dict=True):
     signature: str = ""
     issuer: str = ""  # as in Reasoning
 
-    # Arguments may take megabytes, and every model call of their thread needs these two.
+    # Arguments may take megabytes, and these are needed again and again.
 
     @cached_property
     def chars(self) -> int:
@@ -118,6 +120,12 @@ class ToolCall(Record, frozen=True, dict=True):
     @cached_property
     def args_start(self) -> str:
         return to_json(self.args)[:ARGS_START_CHARS]
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash, so that an approval holds only for the name and arguments that were shown."""
+        text = msgspec.json.encode([self.name, self.args], order="sorted")
+        return sha256(text).hexdigest()[:32]
 
 
 class FileRef(Record, frozen=True):

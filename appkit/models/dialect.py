@@ -8,10 +8,11 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import msgspec
 
+from appkit.concurrency.pacing import off_loop
 from appkit.core.messages import Message
 from appkit.core.model import ModelRequest
 from appkit.core.recent import RecentPerLoop
@@ -24,6 +25,7 @@ from appkit.models.schema import narrowed, simplify
 EMPTY_RESULT = "(no output)"
 EMPTY_MESSAGE = "(no input)"
 MAX_NAME_CHARS = 64
+QUICK_SCHEMA_CHARS = 10_000  # of all an agent's tools, which take about 3 ms to simplify
 MIN_CACHED_MESSAGES = 20  # fewer are encoded in about the time that it takes to look them up
 MAX_CACHED_BYTES = 16 << 20
 CACHE_SECONDS = 900
@@ -96,6 +98,17 @@ class Functions(NamedTuple):
 
 
 _functions: WeakKeyDictionary[Toolset, dict[bool, Functions]] = WeakKeyDictionary()
+_prepared = WeakSet[Toolset]()
+
+
+async def prepare_functions(tools: Toolset, user_id: str) -> None:
+    """Encode long schemas off the event loop, so that `functions_of` finds them ready."""
+    if tools in _prepared:
+        return
+    if len(to_json([tool.arguments.schema for tool in tools])) > QUICK_SCHEMA_CHARS:
+        for quirks in Quirks(), Quirks({"narrow_schemas"}):
+            await off_loop(user_id, functions_of, tools, quirks)
+    _prepared.add(tools)
 
 
 def functions_of(tools: Toolset, quirks: Quirks) -> Functions:

@@ -16,7 +16,6 @@ from appkit.logs import log
 from appkit.runtime.calls import checked_arguments, parsed
 from appkit.runtime.jobs import JobContext
 from appkit.runtime.log import Call
-from appkit.runtime.steps import digest
 from appkit.stores.orders import Order
 
 NOT_EDITABLE = "args cannot be given: this call's arguments may not be edited"
@@ -38,7 +37,7 @@ def request_for(
         call.id,
         approval_id=new_id(),
         expires_at=now_ms() + timeout,
-        digest=digest(call.record),
+        digest=call.record.digest,
         annotations=tool.annotations,
         by=tuple(rule.by or ()),
         editable=rule.editable,

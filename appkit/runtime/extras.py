@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from appkit.concurrency.blocking import in_thread
+from appkit.concurrency.pacing import off_loop, off_loop_if_long
 from appkit.core.arguments.parsing import Arguments
 from appkit.core.arguments.reading import Reading
 from appkit.core.arguments.shape import Schema, Shape, look_up
@@ -34,19 +34,20 @@ _NAME = re.compile(r"[\w.-]{1,64}", re.ASCII)
 
 async def check(
     agent: RegisteredAgent,
+    user_id: str,
     inputs: dict[str, Any],
     output: Schema | None,
     tools: Sequence[CallerTool],
 ) -> None:
     """Raise `InvalidField` if the inputs, the format or the tools cannot be accepted."""
     if inputs:
-        _check_inputs(inputs)
+        await off_loop_if_long(user_id, len(to_json(inputs)), _check_inputs, inputs)
     if tools:
-        await in_thread(_check_tools, tools, agent.tools.names)
+        await off_loop(user_id, _check_tools, tools, agent.tools.names)
     if output is not None:
         if agent.tools.get(FINAL_ANSWER):
             raise InvalidField("output", f"the agent has a tool of its own named {FINAL_ANSWER}")
-        await in_thread(_check_format, output, agent.output)
+        await off_loop(user_id, _check_format, output, agent.output)
 
 
 def tools_of(opened: Opened) -> tuple[Tool, ...]:

@@ -33,6 +33,7 @@ from appkit.core.text import result_text, to_json, well_formed
 from appkit.core.tools import Toolset
 from appkit.errors import AppKitError, ConfigError, ContextTooLong, DaySpent, Refused
 from appkit.logs import log
+from appkit.models.dialect import prepare_functions
 from appkit.models.rewrites import without_unanswered
 from appkit.registry.prompt import todays_date
 from appkit.registry.registry import RegisteredAgent
@@ -81,6 +82,7 @@ class ModelJob(Job):
             await recorder.saved()  # so that today's usage includes this run's
             await refuse_if_day_is_spent(context.services, context.caller)
         request = await _base_request(context, self._conversation, self._agent)
+        await prepare_functions(request.tools, context.caller.user_id)
         if runs_tools(self._agent.adapter):
             recorder.note(notes.Consulted(self.conversation_id))
             await recorder.saved()

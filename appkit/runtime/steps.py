@@ -8,14 +8,12 @@ Invariants:
 - An agent that is stopped starts nothing, and nor does any agent below it.
 """
 
-import hashlib
 from collections.abc import Collection
 
-import msgspec
 from msgspec import Struct
 
 from appkit.core import history, notes
-from appkit.core.messages import Disposition, ToolCall, timestamp
+from appkit.core.messages import Disposition, timestamp
 from appkit.core.policy import ApprovalPolicy, Limits
 from appkit.core.text import to_json
 from appkit.core.tools import Tool, Toolset
@@ -129,12 +127,6 @@ def may_write(step: Step) -> bool:
     return any(tool.effect != "read" and not tool.delegates for _, tool in calls)
 
 
-def digest(call: ToolCall) -> str:
-    """Hash a call, so that an approval holds only for the name and arguments that were shown."""
-    text = msgspec.json.encode([call.name, call.args], order="sorted")
-    return hashlib.sha256(text).hexdigest()[:32]
-
-
 class _Walk:
     """Searches a run's conversations, depth first, for the first thing to do.
 
@@ -211,7 +203,7 @@ class _Walk:
             return self._decision(call)
         if (known := _settle_unstartable(call)) is not None:
             return known
-        if call.asked and (not tool or call.asked.digest != digest(call.record)):
+        if call.asked and (not tool or call.asked.digest != call.record.digest):
             change = "its arguments have changed" if tool else "the agent has lost it"
             return Settle(call, CHANGED.format(change), "not_run")
         if tool is None:

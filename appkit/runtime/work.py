@@ -86,8 +86,8 @@ class Work:
         else:
             return None
         for call, tool in calls:
-            if (check, call.id) not in self._checked and call.chars >= QUICK_CHARS:
-                return self._check_in_thread(check, call, tool)
+            if (check, call.id) not in self._checked and (chars := call.chars) >= QUICK_CHARS:
+                return self._check_in_thread(check, call, tool, chars)
         return None
 
     def do(self, step: CallModel | RunCalls | Ask | Settle | Write) -> None:
@@ -134,11 +134,11 @@ class Work:
             spans[0].end({"role": "assistant", "content": text}, error)
         return spans[0].trace_id
 
-    async def _check_in_thread(self, check: Check[object], call: Call, tool: Tool) -> None:
+    async def _check_in_thread(
+        self, check: Check[object], call: Call, tool: Tool, chars: int
+    ) -> None:
         user_id, arguments = self.context.caller.user_id, (self.context, call, tool)
-        self._checked[check, call.id] = await off_loop_if_long(
-            user_id, call.chars, check, *arguments
-        )
+        self._checked[check, call.id] = await off_loop_if_long(user_id, chars, check, *arguments)
 
     def _result_of(self, check: Check[T], call: Call, tool: Tool) -> T:
         known: T | None = self._checked.pop((check, call.id), None)

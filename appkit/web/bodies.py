@@ -9,7 +9,7 @@ import msgspec
 from aiohttp import web
 from msgspec import Meta
 
-from appkit.concurrency.pacing import off_loop_if_long
+from appkit.concurrency.pacing import LARGE_BYTES, give_way, off_loop_if_long
 from appkit.core.arguments.parsing import locate
 from appkit.core.arguments.reading import check_floats
 from appkit.core.values import TooDeep
@@ -74,6 +74,8 @@ async def read_body(request: web.Request, shape: type[T]) -> T:
         raise web.HTTPRequestTimeout(text="The request body did not arrive in time") from None
     except web.RequestPayloadError as error:
         raise RequestError(f"The request body is not valid JSON in UTF-8: {error}") from None
+    if len(data) > LARGE_BYTES:
+        await give_way()
     return await with_exact_inputs(request, decode_body(data, shape), data)
 
 

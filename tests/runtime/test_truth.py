@@ -53,6 +53,17 @@ async def test_a_follow_up_goes_to_the_threads_last_agent(serve):
     assert (await client.request("POST", "responses", json=body))["model"] == "support"
 
 
+async def test_a_thread_whose_agent_is_gone_says_how_to_go_on(serve):
+    client = await serve({"main": agent("Here."), "other": agent()})
+    await client.app.agents.register("temp", agent("Hi"))
+    thread_id = (await client.ask("Hi", agent="temp")).thread_id
+    await client.app.agents.unregister("temp")
+
+    with pytest.raises(ApiError, match=r'HTTP 400: .*"temp", is gone\. Name another'):
+        await client.ask("More", thread_id=thread_id)
+    assert (await client.ask("More", thread_id=thread_id, agent="main")).text == "Here."
+
+
 async def test_an_unknown_model_reaches_the_default_only_in_an_app_of_one_agent(serve):
     several, one = await serve({"extract": agent(), "main": agent()}), await serve(agent("Hi"))
     body = {"input": "Go", "model": "extrcat"}

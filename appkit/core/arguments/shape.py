@@ -4,10 +4,9 @@ A shape may allow more than its schema does, and never less: what is malformed o
 follow allows anything. It checks nothing, which is the validator's job.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from itertools import count, repeat
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -72,10 +71,14 @@ class Form(NamedTuple):
     def field(self, name: str) -> object:
         return self.keywords.get("properties", {}).get(name, self.others)
 
-    def item(self, index: int) -> object:
+    @property
+    def in_order(self) -> Sequence[object]:
+        """The items that have a schema each, as those of a tuple do."""
         items = self.keywords.get("items")
-        in_order = items if isinstance(items, list) else self.keywords.get("prefixItems", ())
-        return in_order[index] if index < len(in_order) else items
+        return items if isinstance(items, list) else self.keywords.get("prefixItems", [])
+
+    def item(self, index: int) -> object:
+        return self.in_order[index] if index < len(self.in_order) else self.keywords.get("items")
 
     def merged(self, other: "Form") -> "Form":
         both = self.keywords | other.keywords
@@ -94,6 +97,7 @@ class Shape:
         self._forms = forms
         self._known = known  # shared by a schema's shapes, so that each is worked out once
         self._fields: dict[str, Shape] = {}
+        self._items: dict[int, Shape] = {}
 
     @classmethod
     def of(cls, schema: Schema) -> "Shape":
@@ -150,7 +154,15 @@ class Shape:
         return shape
 
     def item(self, index: int) -> "Shape":
-        return self._either([(form.item(index), form.roots) for form in self._arrays])
+        index = min(index, self._places)  # all later items have one shape
+        if (shape := self._items.get(index)) is None:
+            nodes = [(form.item(index), form.roots) for form in self._arrays]
+            shape = self._items[index] = self._either(nodes)
+        return shape
+
+    @cached_property
+    def _places(self) -> int:
+        return max((len(form.in_order) for form in self._arrays), default=0)
 
     def key(self) -> "Shape":
         return self._either([(f.keywords.get("propertyNames"), f.roots) for f in self._objects])
@@ -167,9 +179,7 @@ class Shape:
         if self._forms is _ANY:
             return value
         if isinstance(value, list):
-            is_tuple = any(form.item(0) is not form.item(len(value)) for form in self._arrays)
-            shapes = map(self.item, count()) if is_tuple else repeat(self.item(0))
-            return [shape.with_defaults(item) for item, shape in zip(value, shapes, strict=False)]
+            return [self.item(index).with_defaults(item) for index, item in enumerate(value)]
         if not isinstance(value, dict):
             return value
         shape = self.narrowed(value)

@@ -121,6 +121,16 @@ async def test_a_wrong_request_gets_a_json_rpc_error(app, http, body, headers, s
     assert (reply.status, (await reply.json())["error"]["code"]) == (status, code)
 
 
+async def test_inputs_are_not_rounded(app, http):
+    arguments = '{"input": "Hi", "inputs": {"euros": 12345678901234567.89}}'
+    call = f'"method": "tools/call", "params": {{"name": "help", "arguments": {arguments}}}'
+    body, headers = f'{{"jsonrpc": "2.0", "id": 1, {call}}}', {"Content-Type": "application/json"}
+
+    result = (await (await http.post(app.url / "mcp", data=body, headers=headers)).json())["result"]
+
+    assert result["isError"] and "4567.89 cannot be passed on" in result["content"][0]["text"]
+
+
 async def test_a_client_that_takes_only_json(app, model, http):
     model.replies.append("Hi")
     params = {"name": "help", "arguments": {"input": "Go"}, "_meta": {"progressToken": 0}}

@@ -91,9 +91,11 @@ def pay() -> str:
     return "paid"
 
 
-tools = [get_weather, book, count, endless, endless_async, report, frame, stuck]
+tools = [get_weather, count, endless, endless_async, report, frame, stuck]
 if url := os.environ.get("MCP_URL"):
     tools.append(mcp_server("crm", url, effect="read"))
+if os.environ.get("WITH_APPROVALS"):  # a request that cannot wait for one is then refused
+    tools.append(book)
 if os.environ.get("WITH_PANDAS"):
     import numpy
     import pandas
