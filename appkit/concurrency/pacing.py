@@ -9,7 +9,7 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from time import perf_counter
+from time import perf_counter, thread_time
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
@@ -60,10 +60,23 @@ async def apart(size: int) -> AsyncIterator[None]:
 async def off_loop(user_id: str, function: Callable[..., T], *arguments: object) -> T:
     """Call Python code that takes long. It lets go of the GIL, so a thread does help.
 
-    Each user has one thread, since more would only take turns, and slow the loop while they did.
+    A busy thread still slows the loop. So each user has one, which rests for twice as long as it
+    has worked.
     """
-    async with _threads.of(user_id):
-        return await in_thread(function, *arguments)
+    spent = 0.0
+
+    def timed() -> T:
+        nonlocal spent
+        try:
+            return function(*arguments)
+        finally:
+            spent = thread_time()  # all of it, since the thread is new
+
+    await (turn := _threads.of(user_id)).acquire()
+    try:
+        return await in_thread(timed)
+    finally:
+        asyncio.get_running_loop().call_later(min(2 * spent, MAX_REST_SECONDS), turn.release)
 
 
 async def off_loop_if_long(
@@ -72,18 +85,21 @@ async def off_loop_if_long(
     """Call Python code that goes through `chars` characters of JSON, value by value."""
     if chars < QUICK_CHARS:
         return function(*arguments)
-    async with apart(chars):
+    if chars <= LARGE_BYTES:
         return await off_loop(user_id, function, *arguments)
+    async with apart(chars):
+        return await rest_after(off_loop(user_id, function, *arguments))
 
 
-async def rest_after(work: Awaitable[None]) -> None:
+async def rest_after(work: Awaitable[T]) -> T:
     """Wait for heavy work that is done off the loop, and then as long again.
 
     Those whom it has held up can then finish before the caller's next piece.
     """
     started = perf_counter()
-    await work
+    result = await work
     await asyncio.sleep(min(perf_counter() - started, MAX_REST_SECONDS))
+    return result
 
 
 class Lane:

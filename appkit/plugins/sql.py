@@ -10,7 +10,8 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Literal
 
-from appkit.concurrency.pacing import off_loop
+from appkit.concurrency.blocking import in_thread
+from appkit.concurrency.shares import UserSemaphores
 from appkit.errors import ToolError
 
 Dialect = Literal["databricks", "postgres"]
@@ -23,6 +24,8 @@ PAUSE_SECONDS = 0.002
 MAX_NAME_CHARS = 63  # PostgreSQL reads no more of a name
 PIECE_CHARS = 2000
 MAX_MATCH_CHARS = 4 * MAX_NAME_CHARS
+
+_threads = UserSemaphores(1)  # more would only take turns, and slow the event loop while they did
 
 
 class Violation(Exception):
@@ -40,7 +43,8 @@ async def require_read_only(sql: str, dialect: Dialect, user_id: str) -> None:
             )
         if len(sql) <= QUICK_CHARS:
             return check_read_only(tokens, dialect)
-        await off_loop(user_id, check_read_only, tokens, dialect)
+        async with _threads.of(user_id):
+            await in_thread(check_read_only, tokens, dialect)
     except Violation as violation:
         raise ToolError(f"SQL read-only policy violation: {violation}") from None
     finally:

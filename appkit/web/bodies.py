@@ -3,13 +3,14 @@
 import asyncio
 import re
 import zlib
-from typing import Annotated, TypeVar
+from collections.abc import Callable
+from typing import Annotated, TypeVar, TypeVarTuple
 
 import msgspec
 from aiohttp import web
 from msgspec import Meta
 
-from appkit.concurrency.pacing import LARGE_BYTES, give_way, off_loop_if_long
+from appkit.concurrency.pacing import off_loop, off_loop_if_long
 from appkit.core.arguments.parsing import locate
 from appkit.core.arguments.reading import check_floats
 from appkit.core.values import TooDeep
@@ -17,9 +18,11 @@ from appkit.errors import InvalidField, RequestError, TooLarge
 from appkit.web.identity import get_caller
 
 T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 
 MAX_BODY_BYTES = 1 << 20
 MAX_MESSAGE_CHARS = 64_000
+QUICK_BYTES = 32 << 10  # a larger body is decoded in a thread, and so are its messages
 BODY_SECONDS = 30
 _GZIP_OR_DEFLATE = zlib.MAX_WBITS | 32
 # The fields in which the protocols carry a run's inputs, each with its name on the wire.
@@ -49,6 +52,19 @@ def media_type(request: web.Request) -> str:
     return request.headers.get("Content-Type", "").partition(";")[0].strip().lower()
 
 
+def is_compressed(request: web.Request) -> bool:
+    return request.headers.get("Content-Encoding", "identity").lower() != "identity"
+
+
+async def in_thread_if_large(
+    request: web.Request, function: Callable[[*Arguments], T], *args: *Arguments
+) -> T:
+    """For work that grows with the request's body. A user's large requests take turns at it."""
+    if request.content.total_bytes <= QUICK_BYTES and not is_compressed(request):
+        return function(*args)
+    return await off_loop(get_caller(request).user_id, function, *args)
+
+
 async def read_body(request: web.Request, shape: type[T]) -> T:
     # Another site's form can post any other type without the browser asking us first.
     if media_type(request) != "application/json":
@@ -60,7 +76,7 @@ async def read_body(request: web.Request, shape: type[T]) -> T:
             raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
         else:
             data = await asyncio.wait_for(request.read(), BODY_SECONDS)
-        if request.headers.get("Content-Encoding", "identity").lower() != "identity":
+        if is_compressed(request):
             data = zlib.decompressobj(_GZIP_OR_DEFLATE).decompress(data, MAX_BODY_BYTES + 1)
         if len(data) > MAX_BODY_BYTES:
             raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, len(data))
@@ -74,9 +90,8 @@ async def read_body(request: web.Request, shape: type[T]) -> T:
         raise web.HTTPRequestTimeout(text="The request body did not arrive in time") from None
     except web.RequestPayloadError as error:
         raise RequestError(f"The request body is not valid JSON in UTF-8: {error}") from None
-    if len(data) > LARGE_BYTES:
-        await give_way()
-    return await with_exact_inputs(request, decode_body(data, shape), data)
+    body = await in_thread_if_large(request, decode_body, data, shape)
+    return await with_exact_inputs(request, body, data)
 
 
 def decode_body(data: bytes | bytearray, shape: type[T]) -> T:

@@ -12,7 +12,7 @@ from appkit.core.messages import Outcome, ToolCall, timestamp
 from appkit.core.notes import CallerTool
 from appkit.core.text import to_json
 from appkit.errors import InvalidField
-from appkit.web.bodies import Id, Remark
+from appkit.web.bodies import Id, Remark, in_thread_if_large
 from appkit.web.files import described
 from appkit.web.identity import get_caller
 from appkit.web.protocols import ids, placement, ui_streams
@@ -25,7 +25,7 @@ from appkit.web.protocols.client_messages import (
     role_of,
     unsupported,
 )
-from appkit.web.protocols.large_bodies import Pausing, in_thread_if_large, large_body
+from appkit.web.protocols.large_bodies import Pausing, large_body
 from appkit.web.protocols.submission import Submission, submit
 from appkit.web.protocols.ui_streams import (
     ApprovalReply,

@@ -14,7 +14,7 @@ from appkit.core.messages import Outcome, Source, ToolCall
 from appkit.core.notes import CallerTool
 from appkit.core.text import from_model_json
 from appkit.runtime.answer import went_wrong
-from appkit.web.bodies import Id, Remark
+from appkit.web.bodies import Id, Remark, in_thread_if_large
 from appkit.web.context import path_id
 from appkit.web.files import url_of
 from appkit.web.protocols import ui_streams
@@ -26,7 +26,7 @@ from appkit.web.protocols.client_messages import (
     Name,
     role_of,
 )
-from appkit.web.protocols.large_bodies import Pausing, in_thread_if_large, large_body
+from appkit.web.protocols.large_bodies import Pausing, large_body
 from appkit.web.protocols.submission import Submission, submit
 from appkit.web.protocols.ui_streams import (
     ApprovalReply,

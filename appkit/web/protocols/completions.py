@@ -12,6 +12,7 @@ from appkit.core.messages import Outcome, thread_of
 from appkit.core.results.sources import citations
 from appkit.core.text import to_json
 from appkit.runtime.answer import Answer
+from appkit.web.bodies import in_thread_if_large
 from appkit.web.protocols import openai_common as openai
 from appkit.web.protocols.client_messages import (
     BOUNDED,
@@ -23,7 +24,7 @@ from appkit.web.protocols.client_messages import (
     unsupported,
 )
 from appkit.web.protocols.ids import handed_back_id
-from appkit.web.protocols.large_bodies import Pausing, in_thread_if_large, large_body
+from appkit.web.protocols.large_bodies import Pausing, large_body
 from appkit.web.protocols.openai_common import Format, OpenAiBody, TokenLimit
 from appkit.web.protocols.submission import Submission, Submitted, submit
 from appkit.web.replies import Problem, json_reply, openai_error

@@ -12,9 +12,9 @@ import re
 import string
 import tempfile
 import zlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import IO, TypeVar, TypeVarTuple
+from typing import IO, TypeVar
 
 from aiohttp import web
 
@@ -27,6 +27,8 @@ from appkit.web.bodies import (
     BODY_SECONDS,
     MAX_BODY_BYTES,
     decode_body,
+    in_thread_if_large,
+    is_compressed,
     media_type,
     read_body,
     with_exact_inputs,
@@ -34,7 +36,6 @@ from appkit.web.bodies import (
 from appkit.web.identity import get_caller
 
 T = TypeVar("T")
-Arguments = TypeVarTuple("Arguments")
 
 MAX_BYTES = 400 << 20  # ten files of 25 MiB, as base64, and the rest
 MAX_JSON_BYTES = 16 << 20  # without the files
@@ -43,7 +44,6 @@ MAX_SECONDS = 600
 MAX_AT_ONCE = 2  # of one user
 BLOCK_BYTES = 64 << 10
 PIECE_BYTES = 512 << 10
-QUICK_BYTES = 32 << 10  # the messages of a larger body are read in a thread
 
 READING = web.AppKey("large_bodies", Shares)
 # Requests use their spools one piece at a time, so that many together cannot hold the event loop.
@@ -148,7 +148,7 @@ class Spool:
 @asynccontextmanager
 async def large_body(request: web.Request, shape: type[T]) -> AsyncIterator[tuple[T, Spool]]:
     size, spool = request.content_length, Spool(request)
-    is_plain = media_type(request) == "application/json" and not _is_compressed(request)
+    is_plain = media_type(request) == "application/json" and not is_compressed(request)
     may_be_large = size is None or size > MAX_BODY_BYTES
     if not (may_be_large and is_plain):
         yield await read_body(request, shape), spool
@@ -162,18 +162,6 @@ async def large_body(request: web.Request, shape: type[T]) -> AsyncIterator[tupl
         await with_exact_inputs(request, body, text)
         del text
         yield body, spool
-
-
-async def in_thread_if_large(
-    request: web.Request, function: Callable[[*Arguments], T], *args: *Arguments
-) -> T:
-    """For work that grows with the request's body."""
-    is_quick = request.content.total_bytes <= QUICK_BYTES and not _is_compressed(request)
-    return function(*args) if is_quick else await in_thread(function, *args)
-
-
-def _is_compressed(request: web.Request) -> bool:
-    return request.headers.get("Content-Encoding", "identity").lower() != "identity"
 
 
 async def _without_files(blocks: AsyncIterator[bytes], spool: Spool) -> bytearray:

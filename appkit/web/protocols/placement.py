@@ -21,11 +21,11 @@ from appkit.core.hooks import overriding
 from appkit.core.messages import Message, Outcome, Role, Thread, thread_of, without_asides
 from appkit.core.notes import Began
 from appkit.errors import Conflict, NotFound
+from appkit.web.bodies import in_thread_if_large
 from appkit.web.context import runs_of, supervisor_of
 from appkit.web.identity import get_caller
 from appkit.web.protocols import ids
 from appkit.web.protocols.client_messages import FILE_GONE, ClientMessage, check_length
-from appkit.web.protocols.large_bodies import in_thread_if_large
 
 
 class Placement(NamedTuple):

@@ -20,12 +20,12 @@ from appkit.runtime.runs import RunReader, Runs
 from appkit.runtime.turn import Turn
 from appkit.stores.branches import next_branch
 from appkit.stores.lease import Key, LedgerEntry
-from appkit.web.bodies import MAX_MESSAGE_CHARS
+from appkit.web.bodies import MAX_MESSAGE_CHARS, in_thread_if_large
 from appkit.web.context import idempotency_key, require_access, runs_of, supervisor_of
 from appkit.web.identity import get_caller
 from appkit.web.protocols import ids, placement
 from appkit.web.protocols.client_messages import FILE_GONE, ClientMessage, files_of, messages_of
-from appkit.web.protocols.large_bodies import Spool, in_thread_if_large
+from appkit.web.protocols.large_bodies import Spool
 from appkit.web.protocols.placement import Placement
 
 MAX_INSTRUCTION_CHARS = 4 * MAX_MESSAGE_CHARS  # of all that a request has

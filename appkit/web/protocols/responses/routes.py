@@ -9,11 +9,12 @@ from appkit.errors import InvalidField, NotFound
 from appkit.runtime.runs import RunReader
 from appkit.stores.lease import LedgerEntry
 from appkit.stores.orders import Order
+from appkit.web.bodies import in_thread_if_large
 from appkit.web.chat_wire import approval_fields
 from appkit.web.context import path_id, runs_of
 from appkit.web.identity import get_caller
 from appkit.web.protocols import openai_common as openai
-from appkit.web.protocols.large_bodies import in_thread_if_large, large_body
+from appkit.web.protocols.large_bodies import large_body
 from appkit.web.protocols.responses.body import ResponsesBody
 from appkit.web.protocols.responses.encoder import ResponsesEncoder
 from appkit.web.protocols.responses.stored import referred_to, response_of
