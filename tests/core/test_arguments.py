@@ -275,7 +275,7 @@ async def test_an_approver_sees_what_will_run(serve, kind):
         chat = await client.ask("Go", approve=True)
 
     [asked] = [event for event in chat.events if event["type"] == "appkit.approval_pending"]
-    assert asked["args"] == {"euros": MONEY, "account": 2**64 + 1, "urgent": True}
+    assert asked["args"] == {"euros": MONEY, "account": 2**64 + 1, "urgent": True, "times": 1}
     assert chat.tool_calls[0].output == f"{MONEY} {2**64 + 1} True 1"
 
 
