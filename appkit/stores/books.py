@@ -4,19 +4,22 @@ A run's writes to them are statements that join the run's own commits. So they c
 and happen exactly once.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, Literal
 
 import msgspec
 
+from appkit.concurrency.pacing import LARGE_BYTES, give_way
 from appkit.core.events import ApprovalPending
 from appkit.core.messages import Record, Usage, now, now_ms, timestamp
 from appkit.core.principals import GROUP
+from appkit.core.store import Position
 from appkit.core.text import to_json
 from appkit.stores.database import Database, Statement, may
 from appkit.stores.lease import LedgerEntry
 
 DAY_MS = 24 * 3600 * 1000
+AUDIT_PER_READ, USAGE_PER_READ = 50, 2000  # rows. Others may have to wait for each read
 _OWN = "own:"  # followed by a user id: the decider of a request that its requester decides
 
 
@@ -84,6 +87,8 @@ class Books:
     async def request(self, run_id: str, approval_id: str) -> Request | None:
         query = "SELECT request FROM approvals WHERE run_id = $1 AND id = $2 LIMIT 1"
         rows = await self._database.read(query, run_id, approval_id)
+        if rows and len(rows[0][0]) > LARGE_BYTES:
+            await give_way()
         return msgspec.json.decode(rows[0][0], type=Request) if rows else None
 
     async def is_settled(self, approval_id: str) -> bool:
@@ -101,26 +106,34 @@ class Books:
 
     async def inbox(
         self, user_id: str, names: Collection[str], after: str, limit: int
-    ) -> list[Request]:
-        """List the requests that a user may decide, oldest first.
+    ) -> list[tuple[str, str]]:
+        """List the requests that a user may decide, oldest first, by run id and approval id.
 
         A request that names its deciders is never offered to the user who made it.
         """
-        query = f"""SELECT min(request) FROM approvals
+        query = f"""SELECT min(run_id), id FROM approvals
             WHERE principal IN (SELECT value FROM {self._database.dialect.each})
             AND (principal = $3 OR lower(user_id) <> lower($2)) AND id > $4 AND expires_at > $5
             GROUP BY id ORDER BY id LIMIT $6"""
         deciders = to_json([_OWN + user_id, *map(_decider, names)])
         values = deciders, user_id, _OWN + user_id, after, now_ms(), limit
-        rows = await self._database.read(query, *values)
-        return [msgspec.json.decode(text, type=Request) for [text] in rows]
+        return [(run, approval) for run, approval in await self._database.read(query, *values)]
 
-    async def audit(self, before: tuple[str, str] | None, limit: int) -> list[dict[str, Any]]:
-        """List audit entries, newest first."""
-        below = "WHERE (at, id) < ($2, $3)" if before else ""
-        query = f"SELECT entry FROM audit {below} ORDER BY at DESC, id DESC LIMIT $1"
-        rows = await self._database.read(query, limit, *before or ())
-        return [msgspec.json.decode(text) for [text] in rows]
+    async def audit(
+        self, before: Position | None, limit: int
+    ) -> list[tuple[Position, msgspec.Raw]]:
+        """List audit entries, newest first, as the JSON that was stored."""
+        found: list[tuple[Position, msgspec.Raw]] = []
+        while True:
+            below = "WHERE (at, id) < ($2, $3)" if before else ""
+            query = f"SELECT at, id, entry FROM audit {below} ORDER BY at DESC, id DESC LIMIT $1"
+            wanted = min(limit - len(found), AUDIT_PER_READ)
+            rows = await self._database.read(query, wanted, *before or ())
+            found += (((at, id), msgspec.Raw(entry)) for at, id, entry in rows)
+            if len(rows) < wanted or len(found) == limit:
+                return found
+            before = found[-1][0]
+            await give_way()
 
     async def spent_today(self, user_id: str) -> int:
         query = """SELECT COALESCE(sum(input_tokens + output_tokens), 0) FROM usage
@@ -132,10 +145,19 @@ class Books:
         """List the daily usage of one user, or of all."""
         whose = [] if user_id is None else [user_id]
         query = f"""SELECT day, user_id, agent, runs, input_tokens, output_tokens FROM usage
-            WHERE day > $1 {"AND user_id = $3" * len(whose)}
-            ORDER BY day DESC, user_id, agent LIMIT $2"""
+            WHERE day > $1 AND day <= $3 AND (day < $3 OR (user_id, agent) > ($4, $5))
+            {"AND user_id = $6" * len(whose)} ORDER BY day DESC, user_id, agent LIMIT $2"""
         since = timestamp(now_ms() - days * DAY_MS)[:10]
-        return [Spent(*row) for row in await self._database.read(query, since, limit, *whose)]
+        found: list[Spent] = []
+        last: Sequence[str] = "9999-12-31", "", ""
+        while True:
+            wanted = min(limit - len(found), USAGE_PER_READ)
+            rows = await self._database.read(query, since, wanted, *last, *whose)
+            found += (Spent(*row) for row in rows)
+            if len(rows) < wanted or len(found) == limit:
+                return found
+            last = rows[-1][:3]
+            await give_way()
 
     async def votes(self, user_id: str, thread_id: str) -> dict[str, tuple[Vote, str | None]]:
         """Return a thread's votes by response id, each with the id of its MLflow copy, if any."""

@@ -1,5 +1,7 @@
 """The threads of one conversation, whose ids are a common prefix and a running number in hex."""
 
+from collections.abc import Iterator
+
 from appkit.core import history
 from appkit.core.messages import Message
 from appkit.core.store import ThreadStore
@@ -31,14 +33,11 @@ async def newest_branch(store: ThreadStore, prefix: str, user_id: str) -> str | 
     return newest
 
 
-def in_pieces(messages: list[Message]) -> list[list[Message]]:
+def in_pieces(messages: list[Message]) -> Iterator[list[Message]]:
     """Split the history that a branch copies into small commits, which delay nobody else."""
-    pieces: list[list[Message]] = []
-    room = 0
-    for message in messages:
-        if room <= 0:
-            pieces.append([])
-            room = PIECE_CHARS
-        pieces[-1].append(message)
+    start, room = 0, PIECE_CHARS
+    for end, message in enumerate(messages, 1):
         room -= history.chars([message]) + 200
-    return pieces
+        if room <= 0 or end == len(messages):
+            yield messages[start:end]
+            start, room = end, PIECE_CHARS

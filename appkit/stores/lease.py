@@ -129,10 +129,11 @@ class Lease:
         guards = self._is_free() if alone else []
         if new and self.is_built_in:
             guards += [must(_IS_NEW, new.id)] if alone else []
-            first, *later = in_pieces(new.messages)
+            pieces = in_pieces(new.messages)
+            first = next(pieces)
             create = partial(self._store.create, replace(new, messages=first))
             await self._insert_row(claim, guards, create, first)
-            for piece in later:
+            for piece in pieces:
                 await self.commit(piece, ())
             return
         if claim.max_stored_bytes and not self.is_built_in:

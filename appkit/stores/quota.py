@@ -21,6 +21,7 @@ from appkit.stores.database import Database, Statement, may, must
 
 RECOUNT_SECONDS = 600
 MAX_RECOUNTED = 10_000
+WEIGHED_AT_ONCE = 2000  # messages
 
 STORED = "COALESCE((SELECT bytes FROM stored_bytes WHERE user_id = $1), 0)"
 _SET = """INSERT INTO stored_bytes VALUES ($1, CAST($2 AS BIGINT))
@@ -44,8 +45,8 @@ class StorageFull(TooLarge):
 async def weigh(messages: Sequence[Message]) -> int:
     """Count the bytes that messages take in a store. A long thread is encoded in several goes."""
     total, pause_at = 0, HUGE_BYTES
-    for message in messages:
-        if total > pause_at:
+    for number, message in enumerate(messages, 1):
+        if total > pause_at or number % WEIGHED_AT_ONCE == 0:
             await give_way()
             pause_at = total + HUGE_BYTES
         total += len(msgspec.json.encode(message))

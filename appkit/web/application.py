@@ -61,6 +61,7 @@ def web_application(
     )
     application[SETTINGS], application[IDENTITY] = settings, identity
     application[threads.SENDING] = Shares(threads.MAX_SENDING, "reads of threads")
+    application[threads.LISTING] = Shares(1, "listings of threads")
     application[large_bodies.READING] = Shares(large_bodies.MAX_AT_ONCE, "large requests")
     application[large_bodies.SPOOLING] = asyncio.Lock()
     if runs:

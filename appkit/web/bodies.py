@@ -3,18 +3,20 @@
 import asyncio
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sized
+from time import perf_counter
 from typing import Annotated, TypeVar, TypeVarTuple
 
 import msgspec
 from aiohttp import web
 from msgspec import Meta
 
-from appkit.concurrency.pacing import off_loop, off_loop_if_long
+from appkit.concurrency.pacing import QUICK_CHARS, off_loop, off_loop_if_long
 from appkit.core.arguments.parsing import locate
 from appkit.core.arguments.reading import check_floats
 from appkit.core.values import TooDeep
 from appkit.errors import InvalidField, RequestError, TooLarge
+from appkit.runtime.runs import MANY_MESSAGES
 from appkit.web.identity import get_caller
 
 T = TypeVar("T")
@@ -23,6 +25,7 @@ Arguments = TypeVarTuple("Arguments")
 MAX_BODY_BYTES = 1 << 20
 MAX_MESSAGE_CHARS = 64_000
 QUICK_BYTES = 32 << 10  # a larger body is decoded in a thread, and so are its messages
+BURST_SECONDS = 0.002  # of work on medium bodies, which the loop takes with no rest
 BODY_SECONDS = 30
 _GZIP_OR_DEFLATE = zlib.MAX_WBITS | 32
 # The fields in which the protocols carry a run's inputs, each with its name on the wire.
@@ -33,6 +36,7 @@ _INPUTS = {
     "state": "state",
 }
 _fields = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_rested_at = 0.0  # when the loop will have made up for its work on medium bodies
 
 # An id is never anything else, and these characters are safe for every store and log.
 Id = Annotated[str, Meta(max_length=200, pattern=r"^[^\x00-\x1f]*\Z")]
@@ -59,8 +63,29 @@ def is_compressed(request: web.Request) -> bool:
 async def in_thread_if_large(
     request: web.Request, function: Callable[[*Arguments], T], *args: *Arguments
 ) -> T:
-    """For work that grows with the request's body. A user's large requests take turns at it."""
-    if request.content.total_bytes <= QUICK_BYTES and not is_compressed(request):
+    """For work that grows with the request's body. A user's large requests take turns at it.
+
+    A medium body takes a few milliseconds at most, but a burst has hundreds. So they too count as
+    large while they would take over a third of the loop's time.
+    """
+    global _rested_at
+    size = MAX_BODY_BYTES if is_compressed(request) else request.content.total_bytes
+    if size < QUICK_CHARS:
+        return function(*args)
+    started = perf_counter()
+    if size > QUICK_BYTES or _rested_at > started + 3 * BURST_SECONDS:
+        return await off_loop(get_caller(request).user_id, function, *args)
+    try:
+        return function(*args)
+    finally:
+        _rested_at = max(_rested_at, started) + 3 * (perf_counter() - started)
+
+
+async def in_thread_if_many(
+    request: web.Request, messages: Sized, function: Callable[[*Arguments], T], *args: *Arguments
+) -> T:
+    """For work that takes a moment for each of these messages, however long they are."""
+    if len(messages) <= MANY_MESSAGES:
         return function(*args)
     return await off_loop(get_caller(request).user_id, function, *args)
 

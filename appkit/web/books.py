@@ -1,5 +1,6 @@
 """The routes of the books (the approvals inbox, usage, the audit and feedback), and of erasure."""
 
+from collections.abc import AsyncIterator, Sequence
 from typing import Literal
 
 from aiohttp import web
@@ -11,13 +12,14 @@ from appkit.runtime.failures import store_call
 from appkit.runtime.hooking import screened
 from appkit.runtime.housekeeping import erase_user
 from appkit.runtime.jobs import run_context
-from appkit.stores.books import Request, Vote
+from appkit.stores.books import AUDIT_PER_READ, USAGE_PER_READ, Request, Vote
 from appkit.web.bodies import Id, Remark, read_body
 from appkit.web.chat_wire import approval_fields
 from appkit.web.context import cursor_to, number_in, page_of, path_id, runs_of, supervisor_of
 from appkit.web.identity import get_caller
 from appkit.web.protocols.responses.stored import up_to_response
-from appkit.web.replies import json_reply
+from appkit.web.replies import json_reply, list_reply
+from appkit.web.threads import sending
 
 routes = web.RouteTableDef()
 
@@ -32,7 +34,7 @@ class _FeedbackBody(Struct, rename="camel"):
 
 
 @routes.get("/api/agents/approvals")
-async def inbox(request: web.Request) -> web.Response:
+async def inbox(request: web.Request) -> web.StreamResponse:
     caller, supervisor = get_caller(request), supervisor_of(request)
     books, people = supervisor.ledger.books, supervisor.services.people
     assert people
@@ -45,33 +47,42 @@ async def inbox(request: web.Request) -> web.Response:
     found = await store_call(
         books.inbox(caller.user_id, names, after[1] if after else "", limit + 1)
     )
-    cursor = cursor_to(("", found[limit - 1].pending.approval_id)) if len(found) > limit else None
-    return json_reply({"approvals": [*map(_shown, found[:limit])], "nextCursor": cursor, **trouble})
+    cursor = cursor_to(("", found[limit - 1][1])) if len(found) > limit else None
+
+    async def one_by_one() -> AsyncIterator[Sequence[object]]:
+        for run_id, approval_id in found[:limit]:
+            if asked := await store_call(books.request(run_id, approval_id)):
+                yield [_shown(asked)]
+
+    async with sending(request):
+        return await list_reply(request, "approvals", one_by_one(), nextCursor=cursor, **trouble)
 
 
 @routes.get("/api/agents/usage")
-async def usage(request: web.Request) -> web.Response:
+async def usage(request: web.Request) -> web.StreamResponse:
     days, user_id = number_in(request.query, "days", 90, MAX_USAGE_DAYS), None
     try:
         await _require_admin(request)
     except Forbidden:
         user_id = get_caller(request).user_id
-    rows = await store_call(
-        supervisor_of(request).ledger.books.usage(user_id, days, MAX_USAGE_ROWS + 1)
-    )
-    if len(rows) > MAX_USAGE_ROWS:
-        raise InvalidField("days", f"these days have over {MAX_USAGE_ROWS} rows. Ask for fewer")
-    return json_reply({"usage": rows})
+    books = supervisor_of(request).ledger.books
+    async with sending(request):
+        rows = await store_call(books.usage(user_id, days, MAX_USAGE_ROWS + 1))
+        if len(rows) > MAX_USAGE_ROWS:
+            problem = f"these days have over {MAX_USAGE_ROWS} rows. Ask for fewer"
+            raise InvalidField("days", problem)
+        return await list_reply(request, "usage", _batches(rows, USAGE_PER_READ))
 
 
 @routes.get("/api/agents/audit")
-async def audit(request: web.Request) -> web.Response:
+async def audit(request: web.Request) -> web.StreamResponse:
     await _require_admin(request)
     limit, before = page_of(request.query)
-    found = await store_call(supervisor_of(request).ledger.books.audit(before, limit + 1))
-    page = found[:limit]
-    cursor = cursor_to((page[-1]["at"], page[-1]["id"])) if len(found) > limit else None
-    return json_reply({"entries": page, "nextCursor": cursor})
+    async with sending(request):
+        found = await store_call(supervisor_of(request).ledger.books.audit(before, limit + 1))
+        cursor = cursor_to(found[limit - 1][0]) if len(found) > limit else None
+        entries = _batches([entry for _, entry in found[:limit]], AUDIT_PER_READ)
+        return await list_reply(request, "entries", entries, nextCursor=cursor)
 
 
 @routes.delete("/api/agents/users/{id}")
@@ -109,6 +120,11 @@ async def _require_admin(request: web.Request) -> None:
         services.people and await services.people.is_among(get_caller(request), services.admins)
     ):
         raise Forbidden("This is for the admins that Agents(admins=[...]) names.")
+
+
+async def _batches(items: Sequence[object], size: int) -> AsyncIterator[Sequence[object]]:
+    for start in range(0, len(items), size):
+        yield items[start : start + size]
 
 
 def _shown(request: Request) -> dict[str, object]:

@@ -60,10 +60,11 @@ def idempotency_key(request: web.Request, body: msgspec.Struct) -> Key | None:
         raise InvalidField("Idempotency-Key", problem)
     # The body's type stands for the route: each has its own fields, whichever path it is asked by.
     agent = request.query.get("agent", "").encode(errors="replace")
-    asked = msgspec.json.encode(body, order="sorted") + agent
     # With the key in it, the request's hash is of no use for guessing a short message.
-    hashed = key.encode(), key.encode() + asked
-    return Key(*(sha256(data).hexdigest() for data in hashed))
+    asked = sha256(key.encode())
+    asked.update(msgspec.json.encode(body, order="sorted"))
+    asked.update(agent)
+    return Key(sha256(key.encode()).hexdigest(), asked.hexdigest())
 
 
 def path_id(request: web.Request) -> str:

@@ -1,6 +1,6 @@
 """JSON replies, and the one place where an exception gets its HTTP status."""
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import AsyncIterable, Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -8,6 +8,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from appkit import errors
+from appkit.concurrency.pacing import LARGE_BYTES, give_way
 from appkit.runtime.failures import report, text_of
 from appkit.web.identity import CALLER, Identity
 
@@ -34,6 +35,30 @@ OPENAI_CALLS = ("/responses", "/chat/completions")
 def json_reply(body: object, status: int = 200, headers: Any = None) -> web.Response:
     data = msgspec.json.encode(body)
     return web.Response(body=data, status=status, headers=headers, content_type="application/json")
+
+
+async def list_reply(
+    request: web.Request, name: str, batches: AsyncIterable[Sequence[object]], **fields: object
+) -> web.StreamResponse:
+    """Reply with `fields` and a list that may be long, in pieces between which others have a turn.
+
+    A short one goes in one piece, so an error in `batches` still gets its status.
+    """
+    response = web.StreamResponse(headers={"Content-Type": "application/json"})
+    piece, comma = bytearray(msgspec.json.encode({**fields, name: []})[:-2]), b""
+    async for batch in batches:
+        if batch:
+            piece += comma + msgspec.json.encode(batch)[1:-1]
+            comma = b","
+        if len(piece) > LARGE_BYTES:
+            await response.prepare(request)
+            await response.write(b"" if request.method == "HEAD" else piece)
+            await give_way()
+            piece = bytearray()
+    if not response.prepared:
+        return web.Response(body=piece + b"]}", content_type="application/json")
+    await response.write_eof(b"" if request.method == "HEAD" else piece + b"]}")
+    return response
 
 
 class Problem(NamedTuple):

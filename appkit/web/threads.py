@@ -11,18 +11,26 @@ import msgspec
 from aiohttp import web
 from msgspec import Struct
 
-from appkit.concurrency.pacing import give_way
+from appkit.concurrency.pacing import give_way, off_loop_if_long
 from appkit.concurrency.shares import Shares
 from appkit.core import history
 from appkit.core.messages import MAX_TITLE_CHARS, Message, Thread, ThreadSummary, as_title
 from appkit.core.notes import Delegated, Opened
-from appkit.core.store import Position, ThreadStore, position_of
+from appkit.core.store import Position, position_of
 from appkit.errors import InvalidField, NotFound
 from appkit.runtime import housekeeping
 from appkit.runtime.failures import store_call
 from appkit.stores.lease import LedgerEntry
 from appkit.web.bodies import check_text, read_body
-from appkit.web.context import MAX_PAGE, cursor_to, page_of, path_id, runs_of, store_of
+from appkit.web.context import (
+    DEFAULT_PAGE,
+    MAX_PAGE,
+    cursor_to,
+    page_of,
+    path_id,
+    runs_of,
+    store_of,
+)
 from appkit.web.identity import get_caller
 from appkit.web.replies import json_reply
 
@@ -33,6 +41,7 @@ SEND_SECONDS = 600
 MAX_SEARCHED = 10_000  # titles, by one request
 PIECE_BYTES = 256 << 10
 SENDING = web.AppKey("sending", Shares)
+LISTING = web.AppKey("listing", Shares)
 NOT_FOUND = "Thread not found"
 
 _ACCENTS = re.compile("[\u0300-\u036f]")
@@ -51,15 +60,17 @@ class _RenameBody(Struct, rename="camel"):
 
 @routes.get("/api/agents/threads", allow_head=False)
 async def list_threads(request: web.Request) -> web.StreamResponse:
-    user_id, store = get_caller(request).user_id, store_of(request)
+    user_id = get_caller(request).user_id
     (limit, before), view = page_of(request.query), request.query.get("view", "full")
     if view not in ("summary", "full"):
         raise InvalidField("view", "view must be summary or full")
     if len(query := request.query.get("q", "")) > MAX_TITLE_CHARS:
         raise InvalidField("q", f"q exceeds the {MAX_TITLE_CHARS}-character limit")
-    page, end = await _find(store, user_id, _folded(query).split(), limit, before)
+    page, end = await _find(request, _folded(query).split(), limit, before)
     active, cursor = await runs_of(request).active(user_id), end and cursor_to(end)
     if view == "summary":
+        if len(page) > DEFAULT_PAGE:
+            await give_way()
         return json_reply({"threads": [_shown(t, active) for t in page], "nextCursor": cursor})
 
     # One thread at a time, because a page of whole threads can be of any size.
@@ -122,14 +133,17 @@ async def sending(request: web.Request) -> AsyncIterator[None]:
 
 
 async def _find(
-    store: ThreadStore, user_id: str, words: Sequence[str], limit: int, before: Position | None
+    request: web.Request, words: Sequence[str], limit: int, before: Position | None
 ) -> tuple[Sequence[ThreadSummary], Position | None]:
     """Threads whose titles have all of `words`, and where to go on from. Any store can do this."""
     found: list[ThreadSummary] = []
+    user_id, store = get_caller(request).user_id, store_of(request)
     step = (MAX_PAGE if words else limit) + 1
     for _ in range(0, MAX_SEARCHED, step):
-        listed = await store_call(store.list(user_id, step, before))
-        found += (t for t in listed if not words or _has_all(t.title, words))
+        async with request.app[LISTING].turn(user_id):
+            listed = await store_call(store.list(user_id, step, before))
+            chars = sum(len(thread.title) for thread in listed) if words else 0
+            found += await off_loop_if_long(user_id, chars, _matching, listed, words)
         if len(found) > limit:
             return found[:limit], position_of(found[limit - 1])
         if len(listed) < step:
@@ -139,8 +153,8 @@ async def _find(
     return found, before
 
 
-def _has_all(title: str, words: Sequence[str]) -> bool:
-    return all(map(_folded(title).__contains__, words))
+def _matching(threads: Sequence[ThreadSummary], words: Sequence[str]) -> list[ThreadSummary]:
+    return [t for t in threads if not words or all(map(_folded(t.title).__contains__, words))]
 
 
 def _folded(text: str) -> str:

@@ -16,11 +16,13 @@ from typing import NamedTuple
 from aiohttp import web
 from msgspec.structs import replace
 
+from appkit.concurrency.pacing import off_loop
 from appkit.core import history
 from appkit.core.hooks import overriding
 from appkit.core.messages import Message, Outcome, Role, Thread, thread_of, without_asides
 from appkit.core.notes import Began
 from appkit.errors import Conflict, NotFound
+from appkit.runtime.runs import MANY_MESSAGES
 from appkit.web.bodies import in_thread_if_large
 from appkit.web.context import runs_of, supervisor_of
 from appkit.web.identity import get_caller
@@ -160,6 +162,8 @@ async def _placed(
     app = supervisor_of(request)
     hooks = [hook for agent in app.registry.agents.values() for hook in agent.definition.hooks]
     is_verbatim = not overriding([*app.services.hooks, *hooks], "on_message")
+    if len(thread.messages) > MANY_MESSAGES:  # the request may have only the last of them
+        return await off_loop(thread.user_id, _in_thread, sent, thread, is_verbatim)
     return await in_thread_if_large(request, _in_thread, sent, thread, is_verbatim)
 
 

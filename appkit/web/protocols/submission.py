@@ -20,7 +20,7 @@ from appkit.runtime.runs import RunReader, Runs
 from appkit.runtime.turn import Turn
 from appkit.stores.branches import next_branch
 from appkit.stores.lease import Key, LedgerEntry
-from appkit.web.bodies import MAX_MESSAGE_CHARS, in_thread_if_large
+from appkit.web.bodies import MAX_MESSAGE_CHARS, in_thread_if_large, in_thread_if_many
 from appkit.web.context import idempotency_key, require_access, runs_of, supervisor_of
 from appkit.web.identity import get_caller
 from appkit.web.protocols import ids, placement
@@ -86,7 +86,9 @@ async def submit(
 
     The key is looked up before the request is placed, because its first run has changed the thread.
     """
-    runs, key = runs_of(request), idempotency_key(request, body)
+    runs, key = runs_of(request), None
+    if "Idempotency-Key" in request.headers:
+        key = await in_thread_if_large(request, idempotency_key, request, body)
     start = partial(_start, request, spool, submission, key)
     run, entry = await runs.once(get_caller(request), key, start)
     agent = runs.supervisor.registry.agents.get(entry.agent)
@@ -98,7 +100,8 @@ async def _start(
     request: web.Request, spool: Spool, submission: Submission, key: Key | None
 ) -> tuple[RunReader, LedgerEntry]:
     runs, user_id = runs_of(request), get_caller(request).user_id
-    sent, prefix = [message for message in submission.messages if not message.is_empty], None
+    sent = await in_thread_if_many(request, submission.messages, _not_empty, submission.messages)
+    prefix = None
     if submission.previous:
         place = await placement.after_response(request, submission.previous, sent)
     elif submission.conversation:
@@ -113,12 +116,18 @@ async def _start(
         await _interrupt_response(runs, placement.last_response(sent), user_id)
     if place.is_at_end:
         with suppress(ThreadMoved):
-            return await runs.start_new(_going_on(turn, place, interrupts=prefix is not None))
+            interrupts = prefix is not None
+            going_on = await in_thread_if_many(
+                request, place.new, _going_on, turn, place, interrupts
+            )
+            return await runs.start_new(going_on)
     if place.end:
         turn.earlier = await in_thread(history.for_branch, place.earlier)
     if prefix and turn.keep:
         turn.new_thread_id = await _new_thread_id(runs, prefix, place, user_id)
-        turn.messages = _with_clients_ids(turn.messages, place, turn.new_thread_id)
+        turn.messages = await in_thread_if_many(
+            request, place.new, _with_clients_ids, turn.messages, place, turn.new_thread_id
+        )
     return await runs.start_new(turn)
 
 
@@ -165,6 +174,10 @@ async def _turn(
         if sum(map(len, found)) < sum(len(message.files) for message in place.new):
             turn.notices = [FILE_LEFT_OUT]
     return turn
+
+
+def _not_empty(sent: Sequence[ClientMessage]) -> list[ClientMessage]:
+    return [message for message in sent if not message.is_empty]
 
 
 def _going_on(turn: Turn, place: Placement, interrupts: bool) -> Turn:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from aiohttp import web
 
+from appkit.concurrency.pacing import give_way
 from appkit.core import history
 from appkit.core.messages import Message, Thread, ToolCall, thread_of, to_ms
 from appkit.core.notes import Opened
@@ -11,6 +12,7 @@ from appkit.core.text import to_json
 from appkit.errors import InvalidField, NotFound, TooLarge
 from appkit.runtime.admission import MAX_THREAD_CHARS
 from appkit.runtime.answer import MadeCall
+from appkit.runtime.runs import MANY_MESSAGES
 from appkit.web.protocols import ids
 from appkit.web.protocols.client_messages import ClientCall, ClientMessage
 from appkit.web.protocols.openai_common import tool_errors
@@ -45,12 +47,16 @@ async def referred_to(request: web.Request, item_ids: Iterable[str]) -> dict[str
     """The items of earlier responses that a request gives only by their ids."""
     found: dict[str, ClientMessage] = {}
     thread: Thread | None = None
-    chars = 0
+    chars = searched = 0
     for item_id in item_ids:
         response_id, call_id = ids.response_in(item_id), item_id.removeprefix("fc_")
         thread_id = thread_of(response_id) if response_id else ids.thread_in(call_id)
         if not (thread and thread.id == thread_id):
             thread = await own_thread(request, thread_id)
+        searched += len(thread.messages) if thread else 0
+        if searched > 10 * MANY_MESSAGES:  # each item takes a search of its whole thread
+            await give_way()
+            searched = 0
         if thread and response_id and (run := _last_run(_up_to(thread, response_id))):
             found[item_id] = ClientMessage("assistant", _text(run), id=item_id)
         elif thread and (call := _handed_back(thread, call_id)):
