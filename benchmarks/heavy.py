@@ -166,6 +166,27 @@ async def many_tools(heavy: Heavy, scale: int) -> None:
     expect([reply for status, reply in replies if status not in (200, 429)], [])
 
 
+@case()
+async def medium_requests(heavy: Heavy, scale: int) -> None:
+    """A burst of bodies that are each small enough to be decoded on the event loop."""
+    body = {"messages": [{"role": "user", **text} for text in [*SHORT_TEXTS * 8, QUESTION]]}
+    sent = (heavy.send("POST", "/chat/completions", json=body) for _ in range(20 * scale))
+    expect({status for status, _ in await asyncio.gather(*sent)} - {429}, {200})
+
+
+@case()
+async def thread_search(heavy: Heavy, scale: int) -> None:
+    """Titles that are slow to compare without case and accents."""
+    for _ in range(100 * scale):
+        expect((await heavy.respond([{"content": "é한ﬁ " * 50}]))[0], 200)
+    path = "/api/agents/threads?view=summary&limit=1000&q=fi"
+    for query, count in ("x", 0), ("", 100 * scale):
+        found = (heavy.send("GET", path + query) for _ in range(20))
+        expect(
+            {len(json.loads(body)["threads"]) for _, body in await asyncio.gather(*found)}, {count}
+        )
+
+
 # Long threads
 
 
@@ -175,6 +196,35 @@ async def many_messages(heavy: Heavy, scale: int) -> None:
     path = f"/api/agents/threads/{(await heavy.long_thread(SHORT_TEXTS, 99))[-1]['thread_id']}"
     for _, body in await asyncio.gather(*(heavy.send("GET", path) for _ in range(scale))):
         expect(body.count(b'"role"'), 99 * 101)
+
+
+@case()
+async def references(heavy: Heavy, scale: int) -> None:
+    """Requests that name 99 items of a thread of 9,600 messages by their ids."""
+    [answer] = (await heavy.long_thread(SHORT_TEXTS, 95))[-1]["output"]
+    for _ in range(scale):
+        expect((await heavy.respond([{"type": "item_reference", "id": answer["id"]}] * 99))[0], 200)
+
+
+@case()
+async def resent_history(heavy: Heavy, scale: int) -> None:
+    """Each request has all 9,900 messages and a key, and each but the first starts a branch."""
+    said = [
+        {"id": str(number), "role": role, "parts": [{"type": "text", "text": text}]}
+        for number, (role, text) in enumerate(
+            [
+                *[("user", "word " * 150), ("assistant", "Yes.")] * 4950,
+                ("user", QUESTION["content"]),
+            ]
+        )
+    ]
+    for number in range(scale):
+        options = {
+            "json": {"id": "c", "messages": said},
+            "headers": {"Idempotency-Key": str(number)},
+        }
+        _, reply = await heavy.send("POST", "/api/agents/ai-sdk", **options)
+        expect(b'"status":"completed"' in reply, True)
 
 
 @case()
@@ -258,6 +308,28 @@ async def many_values(heavy: Heavy, scale: int) -> None:
         pending["args"]["lines"][0]["count"] = 2
         await Client(heavy.url).as_user("boss").decide(pending, True, args=pending["args"])
         expect_output((await chat.finish()).tool_calls, "6001")
+
+
+@case(WITH_APPROVALS="1")
+async def full_inbox(heavy: Heavy, scale: int) -> None:
+    """An approver lists calls of 6,000 records each."""
+    line = '{"code": "A0", "at": "2026-01-31T23:59:59Z"}'
+    for number in range(3 * scale):
+        more = {"user": f"heavy-{number}", "filler": f"{line}, ", "fillers": 5999}
+        chat = await heavy.start("book", f'{{"lines": […{line}]}}', **more)
+        await chat.until("appkit.approval_pending")
+        chat.disconnect()
+    inbox = await Client(heavy.url).as_user("boss").approvals()
+    expect([len(asked["args"]["lines"]) for asked in inbox], [6000] * 3 * scale)
+
+
+@case()
+async def many_readers(heavy: Heavy, scale: int) -> None:
+    """They all replay a run from the ledger. Its calls have 40,000 records."""
+    more = {"calls": 10, "filler": '{"code": "A#", "at": "2026-01-31T23:59:59Z"},', "fillers": 4000}
+    chat = await (await heavy.start("count", '{"text": "a", "lines": […1]}', **more)).finish()
+    reads = (heavy.send("GET", f"/api/agents/streams/{chat.stream_id}") for _ in range(2 * scale))
+    expect({b"response.completed" in body for _, body in await asyncio.gather(*reads)}, {True})
 
 
 @case()

@@ -12,6 +12,8 @@ from typing import NamedTuple, Protocol, Self
 import msgspec
 
 from appkit.concurrency.chores import Chore
+from appkit.concurrency.pacing import LARGE_BYTES, give_way
+from appkit.concurrency.shares import UserSemaphores
 from appkit.core.events import Event, Unknown
 from appkit.core.messages import ThreadSummary, new_id, now_ms, response_id
 from appkit.core.store import ThreadStore
@@ -81,6 +83,7 @@ class Ledger:
         self._watchers: dict[str, dict[asyncio.Future[None], int]] = {}  # by run
         self._renewing, self._sharing = Chore(self._renew), Chore(self._share)
         self._watching = Chore(self._look)
+        self._replaying = UserSemaphores(1)  # by run
 
     async def __aenter__(self) -> Self:
         self._chores = AsyncExitStack()
@@ -164,8 +167,16 @@ class Ledger:
         query = f"""SELECT upto, events FROM journal WHERE run_id = $1 AND upto > $2
             ORDER BY upto LIMIT {BATCHES_PER_READ}"""
         events: list[Event] = []
-        for upto, text in await self.database.read(query, run_id, start):
-            events += _decode(text)[start + len(events) - upto :]  # batches may overlap
+        chars = 0
+        async with self._replaying.of(run_id):  # its readers take turns, since it may be large
+            for upto, text in await self.database.read(query, run_id, start):
+                if len(text) > LARGE_BYTES:
+                    await give_way()
+                for raw in _batch.decode(text)[start + len(events) - upto :]:  # batches may overlap
+                    if (chars := chars + len(raw)) > LARGE_BYTES:
+                        await give_way()
+                        chars = len(raw)
+                    events.append(_decode(raw))
         return events
 
     def watch(self, run_id: str, known: int) -> asyncio.Future[None]:
@@ -300,12 +311,9 @@ class Ledger:
 _batch, _event = msgspec.json.Decoder(list[msgspec.Raw]), msgspec.json.Decoder(Event)
 
 
-def _decode(text: str) -> list[Event]:
-    def known(raw: msgspec.Raw) -> Event:
-        try:
-            event: Event = _event.decode(raw)
-        except msgspec.ValidationError:
-            return Unknown()
-        return event
-
-    return [*map(known, _batch.decode(text))]
+def _decode(raw: msgspec.Raw) -> Event:
+    try:
+        event: Event = _event.decode(raw)
+    except msgspec.ValidationError:
+        return Unknown()
+    return event

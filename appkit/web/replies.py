@@ -57,7 +57,7 @@ async def list_reply(
             piece = bytearray()
     if not response.prepared:
         return web.Response(body=piece + b"]}", content_type="application/json")
-    await response.write_eof(b"" if request.method == "HEAD" else piece + b"]}")
+    await response.write_eof(b"" if request.method == "HEAD" else b"%b]}" % piece)
     return response
 
 

@@ -12,7 +12,9 @@ from appkit.core.messages import Usage
 from appkit.core.model import Finish
 from appkit.errors import ModelError
 from appkit.runtime import housekeeping
+from appkit.stores import books
 from appkit.testing import ScriptedModel, call
+from appkit.web import replies
 from tests.support.chats import DELTA, outputs
 from tests.support.company import asking
 
@@ -146,6 +148,36 @@ async def test_the_audit_has_each_decision_and_write_when_the_thread_is_gone(com
     assert (len(entries), rest["nextCursor"]) == (4, None)
     assert entries[-1]["output"] == "paid 5.0"
     assert entries[0]["requestedArgs"] == {"order": 7, "euros": 500}
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+async def test_lists_that_are_read_and_sent_in_pieces_are_whole(company, http, monkeypatch, rows):
+    ann = await company(SMALL, "Done.", SMALL, "Done.", SMALL, "Done.", BIG, BIG)
+    for user in "ann", "bob", "cem":
+        await ann.as_user(user).ask("Go")
+    await asking(ann), await asking(ann)
+    root, mia = ann.as_user("root"), ann.as_user("mia")
+
+    async def lists():
+        return (
+            await usage(root),
+            await audit(root),
+            await audit(root, limit=2),
+            await mia.approvals(),
+        )
+
+    whole = await lists()
+    monkeypatch.setattr(books, "AUDIT_PER_READ", rows)
+    monkeypatch.setattr(books, "USAGE_PER_READ", rows)
+    monkeypatch.setattr(replies, "LARGE_BYTES", 10)
+
+    assert await lists() == whole
+    assert (len(whole[0]), len(whole[1]["entries"]), len(whole[3])) == (3, 3, 2)
+    for method, has_body in ("HEAD", False), ("GET", True):
+        reply = await http.request(
+            method, ann.url / "api/agents/audit", headers={"X-Forwarded-User": "root"}
+        )
+        assert (reply.status, bool(await reply.read())) == (200, has_body)
 
 
 async def test_an_ephemeral_agent_s_writes_are_audited_without_their_content(company):
