@@ -15,6 +15,7 @@ from appkit.errors import ToolError
 MAX_RESULT_CHARS = 50_000
 MAX_JSON_CHARS = 100_000_000  # beyond any request or thread; it only stops an endless iterator
 MAX_QUICK_VALUES = 1000  # which take about a millisecond
+DECODED_BYTES = 1 << 20  # of a file at a time, since a codec holds the GIL
 TOO_DEEP_TO_SHOW = (
     "[The tool ran, but its result contains itself or is nested too deep to be shown.]"
 )
@@ -38,7 +39,7 @@ def to_json(value: object) -> str:
         return _encoder.encode(plain(value)).decode()
 
 
-def from_json(data: bytes | str | msgspec.Raw, kind: Any = Any) -> Any:
+def from_json(data: bytes | bytearray | str | msgspec.Raw, kind: Any = Any) -> Any:
     """Decode JSON that another program has sent. Any fault in it raises `ValueError`."""
     try:
         return msgspec.json.decode(data, type=kind)
@@ -118,7 +119,9 @@ def file_text(name: str, data: bytes, encoding: str, *, whole: bool = True) -> s
     except (LookupError, ValueError):
         raise ToolError(f"There is no encoding '{encoding}'. Try utf-8 or windows-1252.") from None
     try:
-        text = codecs.getincrementaldecoder(encoding)().decode(data, whole)
+        decode = codecs.getincrementaldecoder(encoding)().decode
+        pieces = (data[at : at + DECODED_BYTES] for at in range(0, len(data), DECODED_BYTES))
+        text = "".join([*(decode(piece) for piece in pieces), decode(b"", whole)])
         if "\0" in text[:4]:  # as UTF-16 has, and most binary formats
             raise UnicodeError("it starts with NUL")
     except UnicodeError as error:

@@ -12,6 +12,7 @@ from appkit.core.tools import Tool, ToolContext, tool
 from appkit.errors import ConfigError
 from appkit.plugins.sql import require_read_only
 from appkit.workspace import exports, statements
+from appkit.workspace.client import Workspace
 from appkit.workspace.tables import MAX_ROWS, table_result
 
 WAREHOUSE_VARIABLE = "DATABRICKS_WAREHOUSE_ID"
@@ -51,12 +52,15 @@ class Analytics(Plugin):
         """
         await require_read_only(query, "databricks", ctx.user_id)
         table = await statements.execute(
-            ctx.workspace, self._warehouse, query, row_limit=MAX_ROWS, byte_limit=MAX_BYTES
+            ctx.workspace,
+            self._warehouse,
+            query,
+            row_limit=MAX_ROWS,
+            byte_limit=MAX_BYTES,
+            user_id=ctx.user_id,
         )
-        return await table_result(table, {"query": query})
+        return await table_result(table, {"query": query}, ctx.user_id)
 
     def _export(self, recipe: Recipe, caller: Caller) -> Batches:
         """The query is run again, as the user who downloads."""
-        return exports.query(
-            exports.RawRowsWorkspace(caller=caller), self._warehouse, recipe["query"]
-        )
+        return exports.query(Workspace(caller=caller), self._warehouse, recipe["query"])

@@ -19,6 +19,7 @@ from appkit.core.tools import Tool, ToolContext, tool
 from appkit.errors import ConfigError, ToolError, WorkspaceError
 from appkit.plugins.aliases import AliasedResource, check_aliases, tools_of
 from appkit.workspace import exports, statements
+from appkit.workspace.client import Workspace
 from appkit.workspace.tables import MAX_ROWS, table_result
 
 SPACE_VARIABLE = "DATABRICKS_GENIE_SPACE_ID"
@@ -112,7 +113,7 @@ class _Space(AliasedResource):
 
 async def _export(recipe: Recipe, caller: Caller) -> Batches:
     """Yield all of a result's rows. Genie keeps only the start, so a long one is run again."""
-    api, path = exports.RawRowsWorkspace(caller=caller), recipe["attachment"]
+    api, path = Workspace(caller=caller), recipe["attachment"]
     statement = None if recipe["truncated"] else await _kept_result(api, path)
     if not statement or statement.get("manifest", {}).get("truncated"):
         download = await api.request("POST", f"{path}/downloads", scope=SCOPE)
@@ -123,16 +124,16 @@ async def _export(recipe: Recipe, caller: Caller) -> Batches:
             yield batch
 
 
-async def _get(api: WorkspaceApi, path: str, **params: object) -> Any:
-    return await api.request("GET", path, params=params, scope=SCOPE)
+async def _get(api: WorkspaceApi, path: str, kind: Any = Any, **params: object) -> Any:
+    return await api.request("GET", path, kind=kind, params=params, scope=SCOPE)
 
 
 async def _poll(
-    api: WorkspaceApi, path: str, until: Callable[[Json], bool], **params: object
+    api: WorkspaceApi, path: str, until: Callable[[Json], bool], kind: Any = Any, **params: object
 ) -> Json:
     waits = statements.pauses(FIRST_POLL_SECONDS)
     while True:
-        reply: Json = await _get(api, path, **params)
+        reply: Json = await _get(api, path, kind, **params)
         if until(reply):
             return reply
         await asyncio.sleep(next(waits))
@@ -145,7 +146,7 @@ async def _statement(api: WorkspaceApi, path: str, **params: object) -> Json:
         statement = reply.get("statement_response")
         return not statement or statement["status"]["state"] not in statements.UNFINISHED
 
-    reply = await _poll(api, path, has_run, **params)
+    reply = await _poll(api, path, has_run, statements.RawRowsReply, **params)
     if not reply.get("statement_response"):
         raise WorkspaceError("Genie sent no rows.")
     return dict(reply["statement_response"])
@@ -174,9 +175,9 @@ async def _result(
         if expired:
             await ctx.workspace.request("POST", f"{path}/execute-query", scope=SCOPE)
         statement = await _statement(ctx.workspace, f"{path}/query-result")
-        table = await statements.result_of(ctx.workspace, statement, MAX_ROWS)
+        table = await statements.result_of(ctx.workspace, statement, MAX_ROWS, ctx.user_id)
         table.truncated = table.truncated or truncated
-        sample = await table_result(table, recipe, room - len(to_json(about)))
+        sample = await table_result(table, recipe, ctx.user_id, room - len(to_json(about)))
         return Sampled(about | sample, sample.recipes)
     except ToolError as error:
         return Sampled(about | {"note": f"The rows could not be read. {error}"}, {})

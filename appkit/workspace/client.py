@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import aiohttp
 
+from appkit.concurrency.pacing import LARGE_BYTES, apart, give_way
 from appkit.core.caller import Caller
 from appkit.core.text import from_json
 from appkit.errors import WorkspaceError
@@ -46,19 +47,15 @@ class Workspace:
             return WorkspaceClient(host=config.host, token=token, auth_type="pat")
         return WorkspaceClient(config=config)
 
-    async def request(self, method: str, path: str, **options: Any) -> Any:
-        """The decoded JSON reply. Takes the options of `open`."""
+    async def request(self, method: str, path: str, *, kind: Any = Any, **options: Any) -> Any:
+        """The JSON reply, decoded as `kind`. Takes the options of `open`."""
         try:
             async with await self.open(method, path, **options) as response:
-                body = await http.read_up_to(response, MAX_REPLY_BYTES + 1)
-            if len(body) > MAX_REPLY_BYTES:
-                raise WorkspaceError(f"Databricks' reply is over {MAX_REPLY_BYTES >> 20} MiB.")
-            return self.decode(body or b"{}")
+                body = await _read(response)
+            async with apart(len(body)):
+                return from_json(body or b"{}", kind)
         except (*http.NETWORK_ERRORS, ValueError) as error:
             raise WorkspaceError(f"Databricks' reply was unreadable ({error}).") from error
-
-    def decode(self, body: bytes) -> Any:
-        return from_json(body)
 
     async def open(
         self,
@@ -127,6 +124,19 @@ class Workspace:
         if refusal.status == 403:
             return f"{text} (The app's own identity needs permission on this resource.)"
         return text
+
+
+async def _read(response: aiohttp.ClientResponse) -> bytearray:
+    """Read a reply. A large one gives way as it comes, since a run may fetch fifty at once."""
+    body = bytearray()
+    async with asyncio.timeout(http.MAX_BODY_SECONDS):
+        async for piece in response.content.iter_any():
+            body += piece
+            if len(body) > MAX_REPLY_BYTES:
+                raise WorkspaceError(f"Databricks' reply is over {MAX_REPLY_BYTES >> 20} MiB.")
+            if len(body) > LARGE_BYTES:
+                await give_way()
+    return body
 
 
 async def _send_once(

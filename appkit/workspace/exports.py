@@ -7,7 +7,7 @@ links, which an app's network rules may block. So links are used only where they
 import csv
 import io
 import re
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Any
 
@@ -16,12 +16,11 @@ from yarl import URL
 
 from appkit.core.results.spreadsheet import MAX_BYTES, MAX_ROWS, Batches, Row, TooManyRows
 from appkit.core.results.tables import distinct
-from appkit.core.text import from_json
 from appkit.errors import WorkspaceError
 from appkit.net import http
 from appkit.workspace import statements
 from appkit.workspace.client import Workspace
-from appkit.workspace.statements import SCOPE, STATEMENTS, Statement
+from appkit.workspace.statements import SCOPE, STATEMENTS, RawRowsReply, Statement
 
 INLINE_BYTES = 16 << 20  # as the warehouse counts, which is less than their JSON takes
 BATCH_BYTES = 64 << 10  # which take a few milliseconds to turn into CSV
@@ -30,25 +29,12 @@ MAX_ROW_BYTES = 8 << 20
 Blocks = AsyncGenerator[bytes, None]
 
 # As many whole rows as there are at the start of some bytes.
-_JSON_ROWS = re.compile(rb'(?:[\s,\[]*\[(?:[^"\[\]]++|"(?:[^"\\]++|\\.)*+")*+\])*+', re.DOTALL)
+_JSON_ROWS = re.compile(rb"(?:[\s,\[]*%b)*+" % statements.ROW.pattern, re.DOTALL)
 _CSV_ROWS = re.compile(rb'(?:(?:[^"\n]++|"[^"]*+")*+\n)*+')
 _rows = msgspec.json.Decoder(list[list[str | None]])
 
 
-class RawRowsWorkspace(Workspace):
-    """Leaves each `data_array` as JSON. Decoding 25 MiB at once would stall the event loop."""
-
-    def decode(self, body: bytes | msgspec.Raw) -> Any:
-        return {
-            name: raw if name == "data_array" else self._reader(name)(raw)
-            for name, raw in from_json(body, dict[str, msgspec.Raw]).items()
-        }
-
-    def _reader(self, name: str) -> Callable[[msgspec.Raw], Any]:
-        return self.decode if name in ("statement_response", "result") else from_json
-
-
-async def query(workspace: RawRowsWorkspace, warehouse_id: str, sql: str) -> Batches:
+async def query(workspace: Workspace, warehouse_id: str, sql: str) -> Batches:
     options = {"warehouse_id": warehouse_id, "statement": sql, "row_limit": MAX_ROWS}
     statement = await statements.run(workspace, options | {"byte_limit": INLINE_BYTES})
     if statement.get("manifest", {}).get("truncated"):
@@ -60,7 +46,7 @@ async def query(workspace: RawRowsWorkspace, warehouse_id: str, sql: str) -> Bat
             yield batch
 
 
-async def batches_of(workspace: RawRowsWorkspace, statement: Statement) -> Batches:
+async def batches_of(workspace: Workspace, statement: Statement) -> Batches:
     """Yield the rows of a statement that has ended. It raises rather than leave any out."""
     statements.check(statement)
     manifest = statement["manifest"]
@@ -80,7 +66,7 @@ async def batches_of(workspace: RawRowsWorkspace, statement: Statement) -> Batch
         yield names
 
 
-async def _chunks(workspace: RawRowsWorkspace, statement: Statement) -> Batches:
+async def _chunks(workspace: Workspace, statement: Statement) -> Batches:
     chunk, is_csv = statement.pop("result", {}), statement["manifest"].get("format") == "CSV"
     whole_rows, read = (_CSV_ROWS, _from_csv) if is_csv else (_JSON_ROWS, _from_json)
     headings = int(is_csv)  # only the first chunk has one
@@ -95,7 +81,7 @@ async def _chunks(workspace: RawRowsWorkspace, statement: Statement) -> Batches:
         if "next_chunk_index" not in chunk:
             return
         path = f"{STATEMENTS}/{statement['statement_id']}/result/chunks/{chunk['next_chunk_index']}"
-        chunk = await workspace.request("GET", path, scope=SCOPE)
+        chunk = await workspace.request("GET", path, kind=RawRowsReply, scope=SCOPE)
 
 
 async def _bytes_of(chunk: dict[str, Any]) -> Blocks:

@@ -5,13 +5,17 @@ told to cancel it, even if its id has yet to arrive.
 """
 
 import asyncio
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from decimal import Decimal
-from typing import Any
+from typing import Any, TypedDict
 
-from appkit.concurrency.blocking import in_thread
+import msgspec
+
+from appkit.concurrency.pacing import off_loop
 from appkit.core.caller import WorkspaceApi
+from appkit.core.text import MAX_RESULT_CHARS, from_json
 from appkit.errors import WorkspaceError
 from appkit.workspace.tables import Column, Table, json_cell, string_cell
 
@@ -21,8 +25,27 @@ FIRST_WAIT = "5s"  # the shortest but for none: until it is over, there is no id
 CANCEL_SECONDS = 0.5  # after which the cancel goes on without its caller
 LATE_CANCEL_SECONDS = 6  # for the first wait to end, and a cancel to follow it
 UNFINISHED = ("PENDING", "RUNNING")
+SAMPLE_BYTES = 5 * MAX_RESULT_CHARS  # more than a result shows, even in four-byte characters
+ROW = re.compile(rb'\[(?:[^"\[\]]++|"(?:[^"\\]++|\\.)*+")*+\]', re.DOTALL)  # of a `data_array`
 
 Statement = dict[str, Any]
+
+
+class RawRowsReply(TypedDict, total=False):
+    """What we read of a statement, of a chunk, or of Genie's reply that has a statement.
+
+    The rows stay JSON, because decoding 25 MiB at once would stall the event loop.
+    """
+
+    statement_response: "RawRowsReply | None"
+    statement_id: Any
+    status: Any
+    manifest: Any
+    result: "RawRowsReply"
+    data_array: msgspec.Raw
+    external_links: Any
+    next_chunk_index: Any
+
 
 _cancelling: set[asyncio.Task[None]] = set()  # the loop holds its tasks only weakly
 
@@ -35,6 +58,7 @@ async def execute(
     parameters: Mapping[str, str] | None = None,
     row_limit: int | None = None,
     byte_limit: int | None = None,
+    user_id: str = "",
 ) -> Table:
     """The result of a statement that only reads, and so may be sent twice.
 
@@ -48,14 +72,16 @@ async def execute(
         "row_limit": row_limit,
         "byte_limit": byte_limit,
     }
-    return await result_of(workspace, await run(workspace, options), row_limit)
+    return await result_of(workspace, await run(workspace, options), row_limit, user_id)
 
 
 async def run(workspace: WorkspaceApi, options: Mapping[str, object]) -> Statement:
     """Submit a statement, and wait for it to end."""
     body = {name: value for name, value in options.items() if value} | {"wait_timeout": FIRST_WAIT}
     submitted = asyncio.create_task(
-        workspace.request("POST", STATEMENTS, json=body, scope=SCOPE, repeatable=True)
+        workspace.request(
+            "POST", STATEMENTS, json=body, kind=RawRowsReply, scope=SCOPE, repeatable=True
+        )
     )
     try:
         return await _finished(workspace, await asyncio.shield(submitted))
@@ -67,18 +93,35 @@ async def run(workspace: WorkspaceApi, options: Mapping[str, object]) -> Stateme
         raise
 
 
-async def result_of(workspace: WorkspaceApi, statement: Statement, row_limit: int | None) -> Table:
-    """The rows of a statement that has ended, from as many chunks as it takes."""
+async def result_of(
+    workspace: WorkspaceApi, statement: Statement, row_limit: int | None, user_id: str
+) -> Table:
+    """The rows of a statement that has ended, from as many chunks as it takes.
+
+    With `row_limit` they are a sample for a model, which also ends after `SAMPLE_BYTES`.
+    """
     check(statement)
     manifest, chunk = statement.get("manifest", {}), statement.get("result", {})
-    rows = list(chunk.get("data_array", ()))
-    while "next_chunk_index" in chunk and (row_limit is None or len(rows) < row_limit):
+    rows: list[bytes] = []
+    while (fits := _add_rows(rows, chunk, row_limit)) and "next_chunk_index" in chunk:
+        if len(rows) == row_limit:
+            break
         path = f"{STATEMENTS}/{statement['statement_id']}/result/chunks/{chunk['next_chunk_index']}"
-        chunk = await workspace.request("GET", path, scope=SCOPE)
-        rows += chunk.get("data_array", ())
-    kept = rows[:row_limit]
-    truncated = manifest.get("truncated") or "next_chunk_index" in chunk or len(kept) < len(rows)
-    return await in_thread(_typed, manifest.get("schema", {}).get("columns", []), kept, truncated)
+        chunk = await workspace.request("GET", path, kind=RawRowsReply, scope=SCOPE)
+    truncated = manifest.get("truncated") or "next_chunk_index" in chunk or not fits
+    columns = manifest.get("schema", {}).get("columns", [])
+    return await off_loop(user_id, _typed, columns, rows, truncated)
+
+
+def _add_rows(rows: list[bytes], chunk: dict[str, Any], row_limit: int | None) -> bool:
+    """Add the JSON of a chunk's rows, until there are enough. Returns whether all were added."""
+    size = sum(map(len, rows))
+    for row in ROW.finditer(memoryview(chunk.get("data_array", b"")), 1):
+        if row_limit is not None and (len(rows) == row_limit or size > SAMPLE_BYTES):
+            return False
+        rows.append(row[0])
+        size += len(rows[-1])
+    return True
 
 
 async def finish_cancels() -> None:
@@ -98,7 +141,7 @@ async def _finished(workspace: WorkspaceApi, statement: Statement) -> Statement:
     path, waits = f"{STATEMENTS}/{statement['statement_id']}", pauses(0.1)
     while statement["status"]["state"] in UNFINISHED:
         await asyncio.sleep(next(waits))
-        statement = await workspace.request("GET", path, scope=SCOPE)
+        statement = await workspace.request("GET", path, kind=RawRowsReply, scope=SCOPE)
     return statement
 
 
@@ -117,12 +160,12 @@ def check(statement: Statement) -> None:
         raise WorkspaceError(f"The query failed: {reason}", 200, error.get("error_code", ""))
 
 
-def _typed(schema: list[dict[str, Any]], rows: list[list[str | None]], truncated: bool) -> Table:
+def _typed(schema: list[dict[str, Any]], rows: list[bytes], truncated: bool) -> Table:
     columns = [Column(c["name"], c.get("type_text") or c.get("type_name", "")) for c in schema]
     readers = [_READERS.get(column.get("type_name", "STRING"), str) for column in schema]
     typed = [
         [None if cell is None else read(cell) for read, cell in zip(readers, row, strict=True)]
-        for row in rows
+        for row in map(from_json, rows)
     ]
     return Table.of(columns, typed, truncated)
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from appkit.concurrency.blocking import in_thread
+from appkit.concurrency.pacing import off_loop
 from appkit.core.files import Recipe
 from appkit.core.results.conversion import Sampled
 from appkit.core.results.tables import NOTE_CHARS, ROWS_CUT, VALUES_CUT, distinct, shortened_row
@@ -91,12 +91,15 @@ _verbatim_decoder = json.JSONDecoder(
 )
 
 
-async def table_result(table: Table, recipe: Recipe, limit: int = MAX_RESULT_CHARS) -> Sampled:
+async def table_result(
+    table: Table, recipe: Recipe, user_id: str, limit: int = MAX_RESULT_CHARS
+) -> Sampled:
     """Fit a table into `limit` characters of JSON: `columns`, `data` and, if cut, a `note`.
 
     With `recipe`, the tool's `export` can fetch what was cut.
     """
-    return await in_thread(_fit, table, recipe, limit)  # a cell may hold a million nested values
+    # A cell may hold a million nested values.
+    return await off_loop(user_id, _fit, table, recipe, limit)
 
 
 def _fit(table: Table, recipe: Recipe, limit: int) -> Sampled:

@@ -13,7 +13,7 @@ from appkit.evals.datasets import Dataset, read_dataset
 from appkit.testing import call
 from appkit.tracing.tracking import TrackingError, TrackingServer
 from appkit.workspace.client import Workspace
-from appkit.workspace.exports import RawRowsWorkspace
+from appkit.workspace.statements import RawRowsReply
 from tests.support.agents import agent
 from tests.support.projects import write
 
@@ -131,7 +131,7 @@ async def test_the_reply_of_another_service(monkeypatch):
         monkeypatch.setenv("DATABRICKS_TOKEN", "a-token")
         errors = await asyncio.gather(
             Workspace().request("GET", "/api/2.0/apps"),
-            RawRowsWorkspace().request("GET", "/api/2.0/apps"),
+            Workspace().request("GET", "/api/2.0/apps", kind=RawRowsReply),
             TrackingServer(Workspace(), url).request("GET", "/api/2.0/mlflow/runs"),
             Client(url).request("GET", "info"),
             return_exceptions=True,

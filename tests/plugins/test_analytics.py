@@ -209,6 +209,17 @@ async def test_a_timeout_cancels_the_statement(analyst, warehouse):
     await asyncio.wait_for(warehouse.cancelled.wait(), 30)
 
 
+async def test_no_more_chunks_are_fetched_than_could_be_shown(alice, warehouse, workspace):
+    warehouse.chunk_rows = 100
+    query = "SELECT repeat('],\"[', 1000) AS text FROM range(500)"
+
+    table = await result(alice, QUERY, query=query)
+
+    assert table["data"] == [{"text": '],"[' * 1000}] * 9
+    assert "cut after 9 rows, and there are more" in table["note"]
+    assert not [path for _, path, _ in workspace.requests if path.endswith("/chunks/2")]
+
+
 async def test_with_no_limit_every_chunk_is_read(workspace):
     sql = "SELECT range AS n FROM range(2500) WHERE length(:word) = 4"
 
