@@ -5,6 +5,7 @@
 
 import hashlib
 import re
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -15,7 +16,7 @@ import msgspec
 from appkit.concurrency.pacing import off_loop
 from appkit.core.messages import Message
 from appkit.core.model import ModelRequest
-from appkit.core.recent import RecentPerLoop
+from appkit.core.recent import Recent
 from appkit.core.text import to_json, well_formed
 from appkit.core.tools import Toolset
 from appkit.models.decoding import ReplyAssembler
@@ -53,7 +54,8 @@ class _Prefix(NamedTuple):
     items: bytes  # their JSON, with commas between
 
 
-_prefixes = RecentPerLoop[_Prefix](MAX_CACHED_BYTES, CACHE_SECONDS)
+_prefixes = Recent[_Prefix](MAX_CACHED_BYTES, CACHE_SECONDS)
+_prefixes_lock = threading.Lock()  # a long thread's request is encoded off the event loop
 
 
 def encoded_messages(request: ModelRequest, form: object, encode: Encode) -> list[Any]:
@@ -66,13 +68,15 @@ def encoded_messages(request: ModelRequest, form: object, encode: Encode) -> lis
         return [*encode(request.messages)]
     messages = [*request.messages]
     end = next((at for at in reversed(range(len(messages))) if messages[at].role == "user"), 0)
-    known = _prefixes.get(messages[0].id)
+    with _prefixes_lock:
+        known = _prefixes.get(messages[0].id)
     if not (known and known.form == form and known.messages == messages[: len(known.messages)]):
         known = _Prefix(form, [], b"")
     if len(known.messages) < end:
         more = msgspec.json.encode([*encode(messages[len(known.messages) : end])])[1:-1]
         known = _Prefix(form, messages[:end], b",".join(filter(None, (known.items, more))))
-        _prefixes.keep(messages[0].id, known, 2 * len(known.items))  # the messages count too
+        with _prefixes_lock:
+            _prefixes.keep(messages[0].id, known, 2 * len(known.items))  # the messages count too
     earlier = [msgspec.Raw(known.items)] if known.items else []
     return [*earlier, *encode(messages[len(known.messages) :])]
 

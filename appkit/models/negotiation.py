@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from appkit.concurrency.pacing import LARGE_BYTES, give_way
 from appkit.core.events import Notice
+from appkit.core.long_threads import off_loop_if_many
 from appkit.core.model import ModelRequest
 from appkit.logs import log
 from appkit.models import families, media, rewrites
@@ -114,7 +115,10 @@ class Negotiation:
         self.unexplained: Refusal | None = None
         known = lessons.repairs(request.messages)
         self._form = _Form(lessons.quirks(request.params), request.max_tokens, *known)
-        self.route, self.body, self.notices = self._encoded(self._form)
+
+    async def begin(self) -> None:
+        """Encode the request in its first form."""
+        self.route, self.body, self.notices = await self._encode(self._form)
 
     def reply(self) -> ReplyAssembler:
         return self.route.dialect.reply(self._request, self._form.quirks)
@@ -126,7 +130,7 @@ class Negotiation:
             for form in self._alternatives(refusal):
                 if len(self.body) > LARGE_BYTES:
                     await give_way()
-                route, body, notices = self._encoded(form)
+                route, body, notices = await self._encode(form)
                 if body != self.body:
                     self._form, self.route, self.body, self.notices = form, route, body, notices
                     self._concessions += 1
@@ -146,6 +150,10 @@ class Negotiation:
             ignored.append("tools")
         if ignored:
             self._lessons.warn_once(ignored)
+
+    async def _encode(self, form: _Form) -> tuple[Route, bytes, Sequence[Notice]]:
+        passes = 1 + 2 * len(form.repairs)  # each copies the messages, some more than once
+        return await off_loop_if_many(self._request.messages, self._encoded, form, passes=passes)
 
     def _encoded(self, form: _Form) -> tuple[Route, bytes, Sequence[Notice]]:
         request, notices = self._request, list[Notice]()

@@ -68,6 +68,7 @@ class HttpAdapter:
     async def run(self, request: ModelRequest) -> AsyncGenerator[ModelEvent, None]:
         deadline = Deadline(self._timeout_ms, self.OVERDUE)
         negotiation, attempt = Negotiation(request, self._lessons), 0
+        await negotiation.begin()
         while True:
             spoke = False
             try:

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from appkit.concurrency.pacing import HUGE_BYTES, give_way
 from appkit.core import notes
 from appkit.core.events import Notice, Text, Thinking, Trimmed
+from appkit.core.long_threads import off_loop_if_many
 from appkit.core.messages import Message, Usage, aside_id
 from appkit.core.model import (
     Finish,
@@ -54,6 +55,7 @@ from appkit.runtime.model_call import (
 from appkit.runtime.recorder import message_in
 
 MAX_INSTRUCTION_CHARS = 1_000_000
+FEW_AGENTS = 5  # in a run that has more, the sub-agents take turns to send their requests
 ANSWER_BY_CALL = f"Give your answer by calling {FINAL_ANSWER}. Nothing else that you say is shown."
 ANSWER_AS_JSON = "Answer with nothing but JSON that fits this schema: {}"
 UNANSWERED_LEFT_OUT = (
@@ -78,6 +80,8 @@ class ModelJob(Job):
 
     async def perform(self) -> None:
         context, recorder = self.context, self.context.recorder
+        if self.conversation_id and len(recorder.log.conversations) > FEW_AGENTS:
+            await give_way()
         if context.services.limits.max_daily_tokens_per_user and recorder.log.calls:
             await recorder.saved()  # so that today's usage includes this run's
             await refuse_if_day_is_spent(context.services, context.caller)
@@ -117,7 +121,8 @@ class ModelJob(Job):
         run_id = context.recorder.log.opened.stream_id
         whole, size = self._conversation.for_model()
         if context.agent and context.agent.takes_result_ids:
-            whole, size = with_result_ids(whole, context.recorder.log.results), None
+            results = [*context.recorder.log.results]
+            whole, size = await off_loop_if_many(whole, with_result_ids, whole, results), None
         budget = known = windows.budget(key, run_id)
         fits = size is not None and size <= budget
         if size and size > HUGE_BYTES:
@@ -144,7 +149,7 @@ class ModelJob(Job):
                     raise
             except Refused as refusal:
                 # What a hook refused in an earlier turn must not end every later one.
-                rest = without_unanswered(messages)
+                rest = await off_loop_if_many(messages, without_unanswered, messages)
                 if call.said or call.thinking or call.spent or rest == [*messages]:
                     raise
                 call.failed(refusal)
@@ -160,8 +165,9 @@ class ModelJob(Job):
     ) -> tuple[Sequence[Message], Trimmed | None]:
         """Fit the conversation to the budget: whole, or else summarised, or else cut."""
         conversation, model = self._conversation, model_name(self._agent.adapter)
-        aged = window.aged(whole)
-        messages, is_summarised = window.fit(aged, budget, tools), False
+        aged = await off_loop_if_many(whole, window.aged, whole)
+        messages = await off_loop_if_many(aged, window.fit, aged, budget, tools)
+        is_summarised = False
         # A summary that was made for another model's window is used only if it is needed.
         if len(messages) < len(aged) or (
             conversation.summary and conversation.summary.model == model
@@ -180,7 +186,7 @@ class ModelJob(Job):
         """Replace old turns with the thread's summary, and renew that until the rest fits."""
         while True:
             shorter = window.with_summary(messages, self._conversation.summary)
-            fitted = window.fit(shorter, budget, tools)
+            fitted = await off_loop_if_many(shorter, window.fit, shorter, budget, tools)
             if len(fitted) == len(shorter) < len(messages):
                 return fitted
             if not await self._summarise(messages, budget, tools):
@@ -214,7 +220,8 @@ class ModelJob(Job):
             log.warning("a thread could not be summarised", why=for_log(error))
         if made:
             text, end = made
-            writes = window.writes(messages[:end], tools, budget // 8)
+            old = messages[:end]
+            writes = await off_loop_if_many(old, window.writes, old, tools, budget // 8)
             recorder.note(notes.Summarised(text, writes, messages[end].id, model))
         return made is not None
 

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from appkit.core import history
+from appkit.core.long_threads import off_loop_if_many
 from appkit.core.messages import Message
 from appkit.core.model import ModelRequest
 from appkit.core.notes import Summarised
@@ -121,7 +122,7 @@ def aged(messages: Sequence[Message]) -> Sequence[Message]:
     for at in range(_last_turn(messages) - 1, 0, -1):
         result = messages[at]
         if len(result.content) > LARGE_CHARS and result.role == "tool":
-            if _name_of(result, messages[:at]) == LOAD_SKILL:  # it is instructions, not data
+            if _name_of(messages, at) == LOAD_SKILL:  # it is instructions, not data
                 continue
             if (room := room - len(result.content)) < 0:
                 text = result.content[:AGED_CHARS] + AGED + _unless_ok(result)
@@ -129,9 +130,10 @@ def aged(messages: Sequence[Message]) -> Sequence[Message]:
     return [cut.get(at, message) for at, message in enumerate(messages)] if cut else messages
 
 
-def _name_of(result: Message, before: Sequence[Message]) -> str:
-    calls = (call for message in reversed(before) for call in message.tool_calls)
-    return next(call.name for call in calls if call.id == result.tool_call_id)
+def _name_of(messages: Sequence[Message], at: int) -> str:
+    """The name of the tool whose result is at this place."""
+    calls = (call for before in reversed(range(at)) for call in messages[before].tool_calls)
+    return next(call.name for call in calls if call.id == messages[at].tool_call_id)
 
 
 def fit(messages: Sequence[Message], budget: int, tools: Toolset) -> Sequence[Message]:
@@ -239,12 +241,12 @@ async def summarise(
     Raises `ModelError`.
     """
     done = _end_of(earlier, messages) if earlier else 0
-    start = _first_to_keep(messages, done, budget)
+    start = await off_loop_if_many(messages, _first_to_keep, messages, done, budget)
     if start == done:
         return None
     text = earlier.text if earlier and done else ""
     gap = GAP if text.endswith(GAP) else ""
-    transcript = "\n\n".join(map(_transcribed, messages[done:start]))
+    transcript = await off_loop_if_many(old := messages[done:start], _transcript, old)
     room, calls_left = max(budget, 4 * MIN_PIECE_CHARS), MAX_SUMMARY_CALLS
     while transcript:
         if len(transcript) > room * calls_left:
@@ -272,6 +274,10 @@ def _first_to_keep(messages: Sequence[Message], done: int, budget: int) -> int:
     while starts and (room := room - size(messages[starts[-1] : start])) >= 0:
         start = starts.pop()
     return start
+
+
+def _transcript(messages: Sequence[Message]) -> str:
+    return "\n\n".join(map(_transcribed, messages))
 
 
 def _transcribed(message: Message) -> str:

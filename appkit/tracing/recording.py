@@ -13,6 +13,7 @@ from appkit.core.model import ModelRequest
 from appkit.core.spans import Span, SpanKind, Tracer
 
 MAX_HISTORY_CHARS = 100_000  # of one model call; earlier turns have traces of their own
+FRAME_CHARS = 100  # of the JSON around a message or a call, however short it is
 
 
 class Prompt(Struct):
@@ -93,8 +94,12 @@ def _recent(messages: Sequence[Message]) -> Sequence[Message]:
     """Keep only the latest messages, so that a queued trace does not hold a long thread."""
     chars = 0
     for index in range(len(messages) - 1, 0, -1):
-        chars += len(messages[index].content)
-        if chars + len(messages[index - 1].content) > MAX_HISTORY_CHARS:
+        chars += _chars(messages[index])
+        if chars + _chars(messages[index - 1]) > MAX_HISTORY_CHARS:
             note = Message("system", f"[{index} earlier messages are left out of this trace]")
             return [note, *messages[index:]]
     return messages
+
+
+def _chars(message: Message) -> int:
+    return len(message.content) + FRAME_CHARS * (1 + len(message.tool_calls))

@@ -119,6 +119,16 @@ async def test_a_model_call_shows_as_chat_messages(experiment, serve):
     assert second.outputs["choices"][0]["message"]["content"] == "Cold."
 
 
+async def test_many_short_messages_are_cut_too(experiment, serve):
+    client = await serve(agent("Noted."))
+    messages = [{"role": role, "content": "a"} for role in ("assistant", "user") * 1500]
+    first = await client.request("POST", "chat/completions", json={"messages": messages})
+
+    [span] = model_calls(await experiment.trace(first["mlflow_trace_id"]))
+
+    assert "earlier messages are left out" in span.inputs["messages"][1]["content"]
+
+
 async def test_a_long_thread_is_cut_to_its_recent_messages(experiment, serve):
     client, thread = await serve(agent(*["Noted."] * 3)), None
     for letter in "abc":
