@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from msgspec import structs
 
-from appkit.concurrency.pacing import give_way
+from appkit.concurrency.pacing import LARGE_BYTES, give_way
 from appkit.core import notes
 from appkit.core.arguments.parsing import read_arguments
 from appkit.core.caller import Caller
@@ -56,6 +56,7 @@ from appkit.stores.ledger import Ledger
 
 MAX_THREAD_CHARS = 10_000_000
 MAX_THREAD_MESSAGES = 10_000
+HOOK_CALL_CHARS = 1000  # what a call to the hooks counts as, beside its text
 STARTED_MEANWHILE = "Another request has just started this conversation. Send yours again."
 
 
@@ -177,7 +178,14 @@ async def _screened(turn: Turn, agent: RegisteredAgent, services: Services, thre
     hooks = [*services.hooks, *agent.definition.hooks]
     ctx = run_context(services, turn.caller, agent.id, thread_id, turn.inputs)
 
+    unbroken = 0  # the work since the last rest, in characters
+
     async def screen(text: str) -> str:
+        nonlocal unbroken
+        if unbroken > LARGE_BYTES:  # a hook may never wait, and a client may send a whole thread
+            unbroken = 0
+            await give_way()
+        unbroken += len(text) + HOOK_CALL_CHARS
         seconds = services.limits.tool_call_timeout_ms / 1000
         return text and await screened(hooks, ctx, text, seconds)
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from appkit.concurrency.pacing import give_way
 from appkit.core.events import Notice
 from appkit.core.files import IMAGES, MAX_FILE_BYTES, PDF, Attachment, File, FileGone, is_text
 from appkit.core.messages import FileRef, Message
@@ -25,6 +26,7 @@ from appkit.runtime.uploads import EXCERPT_CHARS, IMAGE_BYTES, task_for
 RECENT_TURNS = 5
 OLD_CHARS = 2000  # of a text that was sent before the recent turns
 MAX_PDF_PAGES = 40  # a page costs a model about 2,500 tokens as it is, and a fifth of that as text
+FILES_IN_A_ROW = 200  # which take about 3 ms to describe, once they have been read
 MIN_IMAGE_BYTES = media.MAX_BYTES_IF_SMALL // media.MAX_SHOWN
 
 
@@ -42,7 +44,11 @@ async def with_files(
     describer = _Describer(files, screen, can_read_on=request.tools.get(READ_TOOL.name) is not None)
     messages = [*request.messages]
     question_at = max((at for at, m in enumerate(messages) if m.role == "user"), default=0)
+    in_a_row = 0
     for at, share in _shares(messages):
+        if (in_a_row := in_a_row + len(messages[at].files)) > FILES_IN_A_ROW:
+            in_a_row = 0
+            await give_way()
         messages[at], warnings = await describer.described(messages[at], share)
         for warning in warnings if at >= question_at else ():
             tell(Notice(warning))
@@ -50,11 +56,14 @@ async def with_files(
 
 
 def needs_read_tool(messages: Sequence[Message]) -> bool:
+    said = [message for message in messages if message.role == "user"]
+    old, recent = said[:-RECENT_TURNS], said[-RECENT_TURNS:]
+    rooms = [(recent[at].files, share.chars) for at, share in _shares(recent)]
+    rooms += [(message.files, OLD_CHARS) for message in old if message.files]
     return any(
-        ref.media_type == PDF or (is_text(ref.media_type) and (ref.size or 0) > share.chars)
-        for at, share in _shares(messages)
-        for ref in messages[at].files
-        if messages[at].role == "user"
+        ref.media_type == PDF or ((ref.size or 0) > chars and is_text(ref.media_type))
+        for refs, chars in rooms
+        for ref in refs
     )
 
 

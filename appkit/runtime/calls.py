@@ -6,15 +6,14 @@ or the end of the process.
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
 
-from appkit.concurrency.blocking import in_thread
-from appkit.concurrency.pacing import off_loop_if_long
+from appkit.concurrency.pacing import off_loop, off_loop_if_long
 from appkit.core.caller import Caller
 from appkit.core.history import OUTCOME_UNKNOWN
 from appkit.core.hooks import Hooks, overriding
@@ -24,6 +23,7 @@ from appkit.core.spans import Span
 from appkit.core.text import result_text, to_json
 from appkit.core.tools import Tool, ToolContext
 from appkit.errors import HookFailed, InvalidArguments, Refused, ToolError
+from appkit.runtime.converting import converter_of
 from appkit.runtime.delivery import Delivery, stem_of
 from appkit.runtime.failures import report, text_of
 from appkit.runtime.hooking import through_tool_hooks
@@ -160,7 +160,7 @@ class ToolJob(Job):
 
     async def _invoke(self, arguments: dict[str, Any]) -> str:
         function, workers = self._tool.function, self.context.services.workers
-        ctx, mask = None, self._caller.without_token
+        ctx, user_id, mask = None, self._caller.user_id, self._caller.without_token
         if self._tool.context_parameter:
             ctx = arguments[self._tool.context_parameter] = self._tool_context()
 
@@ -168,21 +168,26 @@ class ToolJob(Job):
             return result_of(value, stem_of(self._tool), mask)
 
         def call_in_thread() -> Any:
-            value = function(**arguments)  # a generator does its work as it is read
+            value = function(**arguments)
             if inspect.isawaitable(value):
                 return value
-            return quick_result_of(value, mask) or converted(value)
+            if isinstance(value, Iterator):  # it does its work as it is read, and may wait
+                return converted(value)
+            if quick := quick_result_of(value, mask):
+                return quick
+            with converter_of(user_id).turn():
+                return converted(value)
 
         async def when_done(work: Awaitable[object]) -> Result:
             value = await work
-            return quick_result_of(value, mask) or await in_thread(converted, value)
+            return quick_result_of(value, mask) or await off_loop(user_id, converted, value)
 
         try:
             if self._tool.is_async:
                 self._start()
                 made = await when_done(function(**arguments))
             else:
-                value = await workers.run(self._caller.user_id, call_in_thread, self._start)
+                value = await workers.run(user_id, call_in_thread, self._start)
                 made = value if isinstance(value, Result) else await when_done(value)
         except SystemExit as error:  # which would end the server
             raise RuntimeError(f"raised {error!r}") from error

@@ -7,13 +7,15 @@ Invariants:
 """
 
 import re
-from collections.abc import AsyncIterator, Awaitable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Iterator, Sequence
 from contextlib import suppress
 
 import msgspec
 from msgspec.structs import replace
 
 from appkit.concurrency.blocking import in_thread
+from appkit.concurrency.pacing import off_loop
+from appkit.concurrency.shares import UserSemaphores
 from appkit.core.files import File, Recipe
 from appkit.core.hooks import screen_rows
 from appkit.core.messages import FileRef, Message
@@ -35,6 +37,7 @@ UNFINISHED = "The call was stopped before all of its files were saved."
 
 _WORD = re.compile(r"\w\w")
 _fields = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_writers = UserSemaphores(1)  # of whole tables, which `off_loop`'s rests would make thrice as slow
 
 
 def stem_of(tool: Tool) -> str:
@@ -45,6 +48,7 @@ def stem_of(tool: Tool) -> str:
 class Delivery:
     def __init__(self, context: JobContext, call: Call, tool: Tool, agent_id: str) -> None:
         self._context, self._call, self._tool, self._agent_id = context, call, tool, agent_id
+        self._user_id = context.caller.user_id
         self._made: list[Result] = []  # several, if a hook repeats the call
         self._numbers: list[int] = []
         self._files: list[FileRef] = []
@@ -72,7 +76,7 @@ class Delivery:
         if any(made.wholes is not None for made in self._made):
             last = intact[-1] if intact else Result(text)
             wholes = last.wholes or {}
-            for position, table in await in_thread(_downloads, last.text):
+            for position, table in await off_loop(self._user_id, _downloads, last.text):
                 stem = stem_of(self._tool) + (f"-{position}" if position > 1 else "")
                 await self._add_table(stem, table, wholes.get(table.place))
         self._notes.remove(UNFINISHED)
@@ -118,14 +122,19 @@ class Delivery:
                 return
         if shown.is_cut or whole:
             name = f"{stem}-first-{len(shown.records)}-rows.csv"
-        await self._keep(name, files.add(name, await in_thread(b"".join, shown.rows.csv()), CSV))
+        data = await off_loop(self._user_id, b"".join, shown.rows.csv())
+        await self._keep(name, files.add(name, data, CSV))
 
     async def _csv(self, rows: Rows) -> AsyncIterator[bytes]:
         blocks, size = rows.csv(self._context.caller.without_token), 0
-        while block := await in_thread(next, blocks, b""):
+        while block := await self._next_block(blocks):
             if (size := size + len(block)) > MAX_TABLE_BYTES:
                 raise TooLarge(f"It is over the limit of {MAX_TABLE_BYTES >> 20} MiB for a table.")
             yield block
+
+    async def _next_block(self, blocks: Iterator[bytes]) -> bytes:
+        async with _writers.of(self._user_id):
+            return await in_thread(next, blocks, b"")
 
     async def _keep(self, name: str, adding: Awaitable[FileRef], for_model: bool = False) -> bool:
         try:

@@ -6,9 +6,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from appkit.concurrency.pacing import off_loop
 from appkit.core import history
 from appkit.core.events import Ended, Event, Notice, Resumed, ToolsUnavailable, Traced, Trimmed
-from appkit.core.messages import Outcome, ServerDown, Usage
+from appkit.core.messages import Outcome, ServerDown, Source, Usage
 from appkit.core.notes import Stopped
 from appkit.core.results import sources
 from appkit.errors import AppKitError, ThreadNotFound, Unavailable
@@ -19,6 +20,8 @@ from appkit.runtime.recorder import Recorder
 from appkit.runtime.work import Work
 from appkit.stores.lease import END, Lease, LeaseLost, LedgerEntry
 
+QUICK_ANSWER_CHARS = 30_000  # in which citations are found in a few milliseconds
+
 
 def outcome_of(entry: LedgerEntry, usage: Usage, stop: Stopped | None) -> Outcome:
     if stop is None:
@@ -28,13 +31,15 @@ def outcome_of(entry: LedgerEntry, usage: Usage, stop: Stopped | None) -> Outcom
     return Outcome(entry.response_id, entry.agent, "incomplete", usage, stop.reason)
 
 
-def conclude(entry: LedgerEntry, work: Work) -> Outcome:
+async def conclude(entry: LedgerEntry, work: Work) -> Outcome:
     """End the run's trace, and return its outcome."""
     recorder = work.context.recorder
     log = recorder.log
     outcome = log.outcome or _with_details(
         outcome_of(entry, log.usage, log.top.stopped), log, recorder.journal.events
     )
+    if log.results and not log.outcome and (cited := await _cited(log, entry.user_id)):
+        outcome = replace(outcome, sources=cited)
     if trace_id := work.end_trace(outcome.error or outcome.reason):
         recorder.emit(Traced(trace_id), withhold=True)
         return replace(outcome, trace_id=trace_id)
@@ -79,13 +84,19 @@ async def end_broken(
     return is_ended
 
 
+async def _cited(log: Log, user_id: str) -> tuple[Source, ...]:
+    if not (documents := sources.sources_in(log.results)):
+        return ()
+    if len(text := history.answer_text(log.top.replies)) <= QUICK_ANSWER_CHARS:
+        return sources.cited(text, documents)
+    return await off_loop(user_id, sources.cited, text, documents)
+
+
 def _with_details(outcome: Outcome, log: Log, events: Iterable[Event]) -> Outcome:
-    """Add the model, sources, typed answer and notices to an outcome."""
+    """Add the model, typed answer and notices to an outcome."""
     top, found = log.top, _details_in(events)
     if top.model:
         found["model"] = top.model
-    if log.results and (documents := sources.sources_in(log.results)):
-        found["sources"] = sources.cited(history.answer_text(top.replies), documents)
     if outcome.status == "completed" and top.output is not None:
         found["output"] = top.output
     if outcome.status == "completed" and top.open:

@@ -23,6 +23,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from appkit.concurrency.pacing import give_way
 from appkit.core import history, notes
 from appkit.core.caller import Caller
 from appkit.core.events import Event, Notice, Started, Text, ToolsUnavailable
@@ -45,6 +46,7 @@ from appkit.stores.ledger import Ledger
 from appkit.stores.orders import Order, Receipt
 
 STOP_WAIT_SECONDS = 2
+STEPS_IN_A_ROW = 100  # about 3 ms. A reply may have 1,000 calls to settle, with no wait between
 AWAITS_OTHERS = "This thread's run waits for someone else's decision. Cancel it first."
 
 _NEEDS_SLOT = steps.CallModel, steps.RunCalls
@@ -197,11 +199,15 @@ class Stream:
 
     async def _drive(self, work: Work) -> None:
         """Handle any mail, then take the next step, until that step is to end."""
+        in_a_row = 0
         while True:
+            if (in_a_row := in_a_row + 1) % STEPS_IN_A_ROW == 0:
+                await give_way()
             while not self.mailbox.empty():
                 await self._handle(work, self.mailbox.get_nowait())
             step = self._next_step(work)
             if isinstance(step, steps.Wait):
+                in_a_row = 0
                 if mail := await self._wait(work, step):
                     await self._handle(work, mail)
             elif self._gave_up_lease(work):  # it has waited, and can go on once it has it back
@@ -376,7 +382,7 @@ class Stream:
 
     async def _end(self, work: Work) -> None:
         """Store the outcome and leave the ledger, in one commit."""
-        recorder, outcome = work.context.recorder, endings.conclude(self.entry, work)
+        recorder, outcome = work.context.recorder, await endings.conclude(self.entry, work)
         top = recorder.log.top
         self.value, self.error_summary = top.value, top.stopped.summary if top.stopped else None
         # An ephemeral chat's uploads go with it. OpenAI's clients may send theirs again.

@@ -77,7 +77,7 @@ class Work:
         return steps.next_step(log, context.agent, self._terms, moment)
 
     def long_check(self, step: steps.Step) -> Awaitable[None] | None:
-        """The check of a call's arguments that must come before `do`, if one needs a thread."""
+        """The check of calls' arguments that must come before `do`, if it needs a thread."""
         check: Check[object]
         if isinstance(step, RunCalls):
             check, calls = checked_arguments, step.calls
@@ -85,10 +85,9 @@ class Work:
             check, calls = request_for, [(step.call, step.tool)]
         else:
             return None
-        for call, tool in calls:
-            if (check, call.id) not in self._checked and (chars := call.chars) >= QUICK_CHARS:
-                return self._check_in_thread(check, call, tool, chars)
-        return None
+        unchecked = [(call, tool) for call, tool in calls if (check, call.id) not in self._checked]
+        chars = sum(call.chars for call, _ in unchecked)
+        return self._check_in_thread(check, unchecked, chars) if chars >= QUICK_CHARS else None
 
     def do(self, step: CallModel | RunCalls | Ask | Settle | Write) -> None:
         match step:
@@ -135,10 +134,12 @@ class Work:
         return spans[0].trace_id
 
     async def _check_in_thread(
-        self, check: Check[object], call: Call, tool: Tool, chars: int
+        self, check: Check[object], calls: list[tuple[Call, Tool]], chars: int
     ) -> None:
-        user_id, arguments = self.context.caller.user_id, (self.context, call, tool)
-        self._checked[check, call.id] = await off_loop_if_long(user_id, chars, check, *arguments)
+        def check_all() -> dict[tuple[Check[object], str], object]:
+            return {(check, call.id): check(self.context, call, tool) for call, tool in calls}
+
+        self._checked |= await off_loop_if_long(self.context.caller.user_id, chars, check_all)
 
     def _result_of(self, check: Check[T], call: Call, tool: Tool) -> T:
         known: T | None = self._checked.pop((check, call.id), None)

@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import socket
+import sqlite3
 import threading
 import zlib
 from contextlib import ExitStack
@@ -12,7 +13,7 @@ import pytest
 from appkit import Limits, MemoryThreadStore, tool
 from appkit.client import ApiError
 from appkit.concurrency import shares
-from appkit.runtime import admission
+from appkit.runtime import admission, converting
 from appkit.testing import call
 from appkit.web import connections, threads
 from tests.support.agents import agent
@@ -171,3 +172,32 @@ async def test_a_write_that_never_got_a_thread_is_said_not_to_have_run(serve):
 
     assert (chat.tool_calls[-1].disposition, paid) == ("not_run", [])
     assert "earlier calls still hold all of their threads" in chat.tool_calls[-1].output
+
+
+async def test_a_result_that_is_stuck_while_it_is_read_holds_up_no_other(serve, monkeypatch):
+    monkeypatch.setattr(converting, "PATIENCE_SECONDS", 0.01)
+    is_stuck, is_read = threading.Event(), threading.Event()
+
+    @tool(effect="read")
+    def stuck() -> object:
+        def lines():
+            is_stuck.set()
+            yield is_read.wait(30)
+
+        return {"lines": lines()}
+
+    @tool(effect="read")
+    def rows() -> object:
+        def lines(database):  # which only the thread that opened it can use
+            yield from database.execute("SELECT 7")
+            database.close()
+            is_read.set()
+
+        is_stuck.wait(30)
+        return {"lines": lines(sqlite3.connect(":memory:"))}
+
+    client = await serve(agent([call("stuck"), call("rows")], "Done.", tools=[stuck, rows]))
+
+    outputs = [made.output for made in (await client.ask("Go")).tool_calls]
+
+    assert outputs == ['{"lines":[true]}', '{"lines":[[7]]}']

@@ -196,7 +196,10 @@ def citations(text: str, sources: Iterable[Source]) -> list[Citation]:
 
 def cited(text: str, sources: Iterable[Source]) -> tuple[Source, ...]:
     """Each source once, in the order in which the text first cites it."""
-    return tuple(dict.fromkeys(citation.source for citation in citations(text, sources)))
+    known = {source.number: source for source in sources}
+    markers = {m["plain"] or m["lenticular"] or "": None for m in _CODE_OR_CITATION.finditer(text)}
+    numbers = {number: None for marker in markers for number in _numbers(marker)}
+    return tuple(known[number] for number in numbers if number in known)
 
 
 def _numbers(listed: str) -> Iterator[int]:
