@@ -36,6 +36,9 @@ class Script(msgspec.Struct, frozen=True, omit_defaults=True):
     may_fail: bool = False  # and not even that
     filler: str = ""  # `…` in `arguments` stands for `fillers` of it, with each `#` counting up
     fillers: int = 0
+    ending: str = ""  # the answer goes on with `endings` of it
+    endings: int = 0
+    refuses: str = ""  # a request whose messages have this text is invalid
 
     @property
     def whole_arguments(self) -> str:
@@ -53,7 +56,7 @@ class Script(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def answer(self) -> str:
-        return self.opening + "".join(words(self.tokens - 1))
+        return self.opening + "".join(words(self.tokens - 1)) + self.ending * self.endings
 
 
 class Message(msgspec.Struct):
@@ -105,6 +108,8 @@ def call_chunks(script: Script) -> Iterator[bytes]:
 def text_chunks(script: Script) -> Iterator[bytes]:
     yield delta(role="assistant", content=script.opening)
     yield from map(word_chunk, words(script.tokens - 1))
+    for start in range(0, script.endings, 100):
+        yield word_chunk(script.ending * min(100, script.endings - start))
 
 
 def read_turn(body: Completion) -> tuple[Script, bool]:
@@ -114,6 +119,8 @@ def read_turn(body: Completion) -> tuple[Script, bool]:
     asked = max(index for index, message in enumerate(body.messages) if message.role == "user")
     said = body.messages[asked].content  # after a notice, if the host has left earlier turns out
     script = msgspec.json.decode(said.rpartition("\n")[2], type=Script)
+    if script.refuses and any(script.refuses in str(m.content) for m in body.messages[:asked]):
+        raise web.HTTPBadRequest(text="Bad history.")
     results = [message.content for message in body.messages[asked:] if message.role == "tool"]
     expected = [f"Sunny in City {index}" for index in range(script.calls)]
     if script.arguments:
@@ -153,12 +160,57 @@ async def current_user(request: web.Request) -> web.Response:
     return web.json_response({"id": "1", "userName": "app"}, headers={"X-Databricks-Org-Id": "1"})
 
 
+async def genie_poll(request: web.Request) -> web.Response:
+    rows = request.match_info["rows"]
+    attachments = [{"attachment_id": rows, "query": {"query": "select 1"}}]
+    return web.json_response(
+        {"message_id": rows, "status": "COMPLETED", "attachments": attachments}
+    )
+
+
+@cache
+def statement(rows: int, columns: int) -> bytes:
+    schema = {"columns": [{"name": f"c{n}", "type_name": "DOUBLE"} for n in range(columns)]}
+    result = {"data_array": [["12.5"] * columns] * rows}
+    ended = {"statement_id": "s", "status": {"state": "SUCCEEDED"}}
+    return msgspec.json.encode(ended | {"manifest": {"schema": schema}, "result": result})
+
+
+async def genie_result(request: web.Request) -> web.Response:
+    rows = statement(int(request.match_info["rows"]), 10)
+    return web.Response(body=b'{"statement_response": %b}' % rows)
+
+
+async def genie_start(request: web.Request) -> web.Response:
+    """The question is a number of rows, which then serves as each id."""
+    rows = (await request.json())["content"]
+    return web.json_response({"conversation_id": rows, "message_id": rows})
+
+
+async def warehouse_result(request: web.Request) -> web.Response:
+    """`select 20` gives 1,000 rows of 20 columns."""
+    return web.Response(body=statement(1000, int((await request.json())["statement"].split()[1])))
+
+
+async def mlflow(request: web.Request) -> web.Response:
+    await request.read()
+    tags = {"mlflow.trace.spansLocation": "TRACKING_STORE"}
+    return web.json_response({"experiment": {}, "trace": {"trace_info": {"tags": tags}}})
+
+
 def main(port: int) -> None:
     app = web.Application(client_max_size=64 * 2**20)
     app.router.add_post("/serving-endpoints/{name}/invocations", complete)
     app.router.add_post("/v1/chat/completions", complete)
     app.router.add_get("/.well-known/databricks-config", workspace_config)
     app.router.add_get("/api/2.0/preview/scim/v2/Me", current_user)
+    space = "/api/2.0/genie/spaces/sales"
+    message = space + "/conversations/{rows}/messages/{message}"
+    app.router.add_post(f"{space}/start-conversation", genie_start)
+    app.router.add_get(message, genie_poll)
+    app.router.add_get(message + "/attachments/{attachment}/query-result", genie_result)
+    app.router.add_post("/api/2.0/sql/statements", warehouse_result)
+    app.router.add_route("*", "/mlflow/{path:.*}", mlflow)
     loop = uvloop.new_event_loop()
     web.run_app(app, host="127.0.0.1", port=port, backlog=4096, access_log=None, loop=loop)
 

@@ -6,18 +6,23 @@ from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 
 import pydantic
 from msgspec import Meta
 
 from appkit import (
     Agents,
+    Analytics,
     Approval,
     ApprovalPolicy,
+    Documents,
+    Genie,
+    Hooks,
     Lakebase,
     Limits,
     McpPolicy,
+    RunContext,
     Server,
     create_agent,
     create_app,
@@ -81,6 +86,26 @@ async def frame(columns: int) -> object:
     return pandas.DataFrame(numpy.zeros((10, columns)))
 
 
+@tool(effect="read")
+async def search(documents: int) -> Documents:
+    return Documents({"title": f"Page {n}", "text": "word " * 200} for n in range(documents))
+
+
+@tool(effect="read")
+def search_in_thread(documents: int) -> Documents:
+    return Documents({"title": f"Page {n}", "text": "word " * 200} for n in range(documents))
+
+
+@tool(effect="read")
+async def total(lines: list[Line]) -> int:
+    return sum(line.count for line in lines)
+
+
+class Redaction(Hooks):
+    async def on_message(self, ctx: RunContext, text: str) -> str:
+        return text.replace("secret", "***")
+
+
 @tool
 def stuck() -> None:
     threading.Event().wait()
@@ -91,7 +116,18 @@ def pay() -> str:
     return "paid"
 
 
-tools = [get_weather, count, endless, endless_async, report, frame, stuck]
+tools = [
+    get_weather,
+    count,
+    endless,
+    endless_async,
+    report,
+    frame,
+    search,
+    search_in_thread,
+    total,
+    stuck,
+]
 if url := os.environ.get("MCP_URL"):
     tools.append(mcp_server("crm", url, effect="read"))
 if os.environ.get("WITH_APPROVALS"):  # a request that cannot wait for one is then refused
@@ -99,6 +135,13 @@ if os.environ.get("WITH_APPROVALS"):  # a request that cannot wait for one is th
 if os.environ.get("WITH_PANDAS"):
     import numpy
     import pandas
+extras: list[Any] = []  # plugins
+if os.environ.get("WITH_WORKSPACE"):
+    extras += Analytics(warehouse_id="main"), Genie(spaces={"sales": "sales"})
+if os.environ.get("WITH_TRACING"):
+    os.environ["MLFLOW_TRACKING_URI"] = f"{os.environ['DATABRICKS_HOST']}/mlflow"
+    os.environ["MLFLOW_EXPERIMENT_ID"] = "1"
+tools += [each for plugin in extras for each in plugin.toolkit().values()]
 
 exposure = {"i_understand_runs_as_service_principal": True}
 agent = partial(
@@ -106,11 +149,16 @@ agent = partial(
     instructions=INSTRUCTIONS,
     tools=lambda plugins: [*tools, pay, *plugins.lakebase.toolkit().values()],
 )
+helpers = {"helper": agent(model="databricks-scripted")} if os.environ.get("WITH_SUB_AGENT") else {}
 agents = Agents(
-    agents={"main": agent(model="databricks-scripted"), "other": agent(model="openai:scripted")},
+    agents={
+        "main": agent(model="databricks-scripted", agents=helpers),
+        "other": agent(model="openai:scripted"),
+    },
     default_agent="main",
+    hooks=[Redaction()] if os.environ.get("WITH_HOOKS") else [],
     mcp=McpPolicy(allow_localhost=True),
     approval=ApprovalPolicy(require_for_destructive=False),
     limits=Limits(tool_call_timeout_ms=int(os.environ.get("TOOL_TIMEOUT_MS", 300_000))),
 )
-app = create_app([Server(), Lakebase(expose_as_agent_tool=exposure), agents])
+app = create_app([Server(), Lakebase(expose_as_agent_tool=exposure), *extras, agents])
