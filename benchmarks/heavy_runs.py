@@ -49,8 +49,8 @@ async def medium_arguments(heavy: Heavy, scale: int) -> None:
 
 @case()
 async def medium_results(heavy: Heavy, scale: int) -> None:
-    """Five runs of up to 50 calls, each of which returns a table."""
-    turns = (heavy.call("report", '{"rows": 3000}', calls=5 * scale) for _ in range(5))
+    """Five runs of up to 20 calls, each of which returns a table."""
+    turns = (heavy.call("report", '{"rows": 3000}', calls=2 * scale) for _ in range(5))
     for calls in await asyncio.gather(*turns):
         expect_output(calls, "was cut")
 
