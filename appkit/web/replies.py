@@ -1,16 +1,21 @@
 """JSON replies, and the one place where an exception gets its HTTP status."""
 
 from collections.abc import AsyncIterable, Callable, Container, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from appkit import errors
-from appkit.concurrency.pacing import LARGE_BYTES, give_way
+from appkit.concurrency.pacing import LARGE_BYTES, give_way, off_loop
+from appkit.core.messages import Outcome
 from appkit.runtime.failures import report, text_of
-from appkit.web.identity import CALLER, Identity
+from appkit.web.identity import CALLER, Identity, get_caller
+
+T = TypeVar("T")
+
+LONG_ANSWER_TOKENS = 4000
 
 _STATUSES: dict[type, int] = {
     errors.Unauthorized: 401,
@@ -57,8 +62,17 @@ async def list_reply(
             piece = bytearray()
     if not response.prepared:
         return web.Response(body=piece + b"]}", content_type="application/json")
-    await response.write_eof(b"" if request.method == "HEAD" else b"%b]}" % piece)
+    await response.write_eof(b"" if request.method == "HEAD" else bytes(piece) + b"]}")
     return response
+
+
+async def in_thread_if_cited(
+    request: web.Request, outcome: Outcome, function: Callable[..., T], *args: object
+) -> T:
+    """For making the end of an answer, which lists its citations. A long one has thousands."""
+    if outcome.sources and outcome.usage.output_tokens > LONG_ANSWER_TOKENS:
+        return await off_loop(get_caller(request).user_id, function, *args)
+    return function(*args)
 
 
 class Problem(NamedTuple):

@@ -12,6 +12,7 @@ from appkit.concurrency.pacing import apart
 from appkit.core.events import Ended, Event, Resumed
 from appkit.errors import TooMany
 from appkit.runtime.runs import RunReader
+from appkit.web.replies import in_thread_if_cited
 
 HEARTBEAT_SECONDS = 10
 WRITE_BYTES = 64 << 10
@@ -59,7 +60,7 @@ def send_events(
     request: web.Request, run: RunReader, encoder: Encoder, after: int = -1, sep: str = "\n"
 ) -> Awaitable[web.StreamResponse]:
     """Stream the payloads numbered above `after`, until the run or the client is gone."""
-    return send(request, run, partial(_relay, run, encoder, after), sep=sep)
+    return send(request, run, partial(_relay, request, run, encoder, after), sep=sep)
 
 
 def send_data(
@@ -68,7 +69,7 @@ def send_data(
     encoder: DataEncoder,
     headers: Mapping[str, str] | None = None,
 ) -> Awaitable[web.StreamResponse]:
-    return send(request, run, partial(_relay_data, run, encoder), headers)
+    return send(request, run, partial(_relay_data, request, run, encoder), headers)
 
 
 def data_frames(payloads: Iterable[object]) -> bytes:
@@ -112,7 +113,7 @@ async def send(
 
 
 async def _relay(
-    run: RunReader, encoder: Encoder, after: int, response: web.StreamResponse
+    request: web.Request, run: RunReader, encoder: Encoder, after: int, response: web.StreamResponse
 ) -> None:
     number = 0
     prefix = b"id: %b:" % run.id.encode()
@@ -122,6 +123,10 @@ async def _relay(
             if isinstance(event, Resumed):  # the client may have read more than was stored
                 payloads = encoder.resumed(event, is_ahead=after >= number)
                 number = event.attempt * NUMBERS_PER_ATTEMPT
+            elif isinstance(event, Ended):
+                payloads = await in_thread_if_cited(
+                    request, event.outcome, list, encoder.payloads(event)
+                )
             else:
                 payloads = encoder.payloads(event)
             for payload in payloads:
@@ -132,20 +137,25 @@ async def _relay(
                     name, data = payload["type"].encode(), msgspec.json.encode(payload)
                     frames += b"%b%d\nevent: %b\ndata: %b\n\n" % (prefix, number, name, data)
                 number += 1
-            if len(frames) >= WRITE_BYTES:
-                await _write_much(response, frames, size := size + len(frames))
-                frames = b""
+                if len(frames) >= WRITE_BYTES:
+                    await _write_much(response, frames, size := size + len(frames))
+                    frames = b""
         if isinstance(batch[-1], Ended):
             await response.write_eof(frames)
             return
         await response.write(frames)
 
 
-async def _relay_data(run: RunReader, encoder: DataEncoder, response: web.StreamResponse) -> None:
+async def _relay_data(
+    request: web.Request, run: RunReader, encoder: DataEncoder, response: web.StreamResponse
+) -> None:
     while batch := await run.read():
         frames, size = b"", 0
         for event in batch:
-            for payload in encoder.payloads(event):
+            payloads = encoder.payloads(event)
+            if isinstance(event, Ended):
+                payloads = await in_thread_if_cited(request, event.outcome, list, payloads)
+            for payload in payloads:
                 frames += b"data: %b\n\n" % msgspec.json.encode(payload)
             if encoder.is_over:
                 return await response.write_eof(frames)

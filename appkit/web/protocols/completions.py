@@ -27,7 +27,7 @@ from appkit.web.protocols.ids import handed_back_id
 from appkit.web.protocols.large_bodies import Pausing, large_body
 from appkit.web.protocols.openai_common import Format, OpenAiBody, TokenLimit
 from appkit.web.protocols.submission import Submission, Submitted, submit
-from appkit.web.replies import Problem, json_reply, openai_error
+from appkit.web.replies import Problem, in_thread_if_cited, json_reply, openai_error
 from appkit.web.sse import CUT_OFF, DONE, Payload, send_data
 
 routes = web.RouteTableDef()
@@ -136,7 +136,7 @@ async def create(request: web.Request) -> web.StreamResponse:
         if body.stream:
             return await send_data(request, submitted.run, encoder)
         await openai.read_to_end(request, submitted.run, encoder.answer)
-    return json_reply(encoder.completion())
+    return json_reply(await in_thread_if_cited(request, encoder.answer.outcome, encoder.completion))
 
 
 def error_reply(request: web.Request, problem: Problem) -> web.Response:

@@ -288,7 +288,10 @@ class TestRealAdapters:
 
 
 @streamed
-async def test_sources_and_files_out(api, model, http, stream):
+@pytest.mark.parametrize("is_long", [False, True])
+async def test_sources_and_files_out(api, model, http, stream, is_long, monkeypatch):
+    if is_long:
+        monkeypatch.setattr("appkit.web.replies.LONG_ANSWER_TOKENS", -1)
     text = "☔ 30 days [1], free [2], not [3]."
     model.replies += [call("search"), text] * 2
 

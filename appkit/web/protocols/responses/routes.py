@@ -19,7 +19,7 @@ from appkit.web.protocols.responses.body import ResponsesBody
 from appkit.web.protocols.responses.encoder import ResponsesEncoder
 from appkit.web.protocols.responses.stored import referred_to, response_of
 from appkit.web.protocols.submission import submit
-from appkit.web.replies import Problem, json_reply, our_error
+from appkit.web.replies import Problem, in_thread_if_cited, json_reply, our_error
 from appkit.web.sse import NO_BLANK_LINE, Payload, send_events
 from appkit.web.threads import sending
 
@@ -57,7 +57,7 @@ async def create(request: web.Request) -> web.StreamResponse:
         if body.background:
             return json_reply(opened)
         await openai.read_to_end(request, run, encoder.answer)
-    return json_reply(encoder.response())
+    return json_reply(await in_thread_if_cited(request, encoder.answer.outcome, encoder.response))
 
 
 @routes.get("/responses/{id}")

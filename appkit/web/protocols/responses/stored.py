@@ -18,6 +18,7 @@ from appkit.web.protocols.client_messages import ClientCall, ClientMessage
 from appkit.web.protocols.openai_common import tool_errors
 from appkit.web.protocols.placement import endings, own_thread
 from appkit.web.protocols.responses.encoder import final_fields, new_response
+from appkit.web.replies import in_thread_if_cited
 from appkit.web.sse import Payload
 
 
@@ -38,7 +39,9 @@ async def response_of(request: web.Request, response_id: str) -> Payload:
     created_at = to_ms(run[0].created_at) / 1000
     return (
         new_response(outcome.id, outcome.agent, created_at, stored=True)
-        | final_fields(request, outcome, _text(run), files)
+        | await in_thread_if_cited(
+            request, outcome, final_fields, request, outcome, _text(run), files
+        )
         | tool_errors(outcome, _made_calls(run))
     )
 
