@@ -8,7 +8,6 @@ import resource
 import aiohttp
 import uvloop
 
-from benchmarks import heavy_runs  # noqa: F401 (it adds to CASES)
 from benchmarks.bystander import measure
 from benchmarks.driver import CHAT, connect, drive, events, take_turn
 from benchmarks.heavy import CASES, HEAVY

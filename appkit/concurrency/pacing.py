@@ -7,7 +7,7 @@ out, since encoding or copying a large value holds the GIL.
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sized
 from contextlib import asynccontextmanager
 from time import perf_counter, thread_time
 from typing import TypeVar
@@ -19,6 +19,7 @@ from appkit.concurrency.shares import UserSemaphores
 T = TypeVar("T")
 
 QUICK_CHARS = 2000  # of JSON, whose values Python goes through in a few milliseconds at most
+MANY_MESSAGES = 1000  # which take 3 to 5 ms to encode, to shorten or to repair
 LARGE_BYTES = 200_000  # work on less takes under a millisecond, and need not give way
 # Work on a whole thread or a whole commit gives way only above this size. An ordinary long thread
 # is over `LARGE_BYTES`, and its turns should not have to queue.
@@ -89,6 +90,23 @@ async def off_loop_if_long(
         return await off_loop(user_id, function, *arguments)
     async with apart(chars):
         return await rest_after(off_loop(user_id, function, *arguments))
+
+
+async def off_loop_if_many(
+    messages: Sized,
+    function: Callable[..., T],
+    *arguments: object,
+    user_id: str = "",
+    passes: int = 1,
+) -> T:
+    """Call Python code that goes through a thread's `messages` one by one, `passes` times.
+
+    An adapter does not know whose request it has. Such callers share one queue, in which each user
+    has no more places than runs.
+    """
+    if passes * len(messages) <= MANY_MESSAGES:
+        return function(*arguments)
+    return await off_loop(user_id, function, *arguments)
 
 
 async def rest_after(work: Awaitable[T]) -> T:

@@ -15,9 +15,8 @@ from typing import NamedTuple, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from appkit.concurrency.pacing import LARGE_BYTES, give_way
+from appkit.concurrency.pacing import LARGE_BYTES, give_way, off_loop_if_many
 from appkit.core.events import Notice
-from appkit.core.long_threads import off_loop_if_many
 from appkit.core.model import ModelRequest
 from appkit.logs import log
 from appkit.models import families, media, rewrites

@@ -13,6 +13,7 @@ from typing import Any
 
 import msgspec
 
+from appkit.concurrency.blocking import in_thread
 from appkit.concurrency.pacing import off_loop, off_loop_if_long
 from appkit.core.caller import Caller
 from appkit.core.history import OUTCOME_UNKNOWN
@@ -180,6 +181,8 @@ class ToolJob(Job):
 
         async def when_done(work: Awaitable[object]) -> Result:
             value = await work
+            if isinstance(value, Iterator):
+                return await in_thread(converted, value)
             return quick_result_of(value, mask) or await off_loop(user_id, converted, value)
 
         try:

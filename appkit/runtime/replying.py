@@ -12,10 +12,9 @@ from functools import partial
 import msgspec
 from msgspec.structs import replace
 
-from appkit.concurrency.pacing import HUGE_BYTES, give_way
+from appkit.concurrency.pacing import HUGE_BYTES, give_way, off_loop_if_many
 from appkit.core import notes
 from appkit.core.events import Notice, Text, Thinking, Trimmed
-from appkit.core.long_threads import off_loop_if_many
 from appkit.core.messages import Message, Usage, aside_id
 from appkit.core.model import (
     Finish,

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import chain
 from weakref import WeakValueDictionary
 
-from appkit.concurrency.pacing import give_way
+from appkit.concurrency.pacing import MANY_MESSAGES, give_way
 from appkit.concurrency.shares import Shares
 from appkit.core.caller import Caller
 from appkit.core.events import Ended, Event, Waiting
@@ -30,7 +30,6 @@ from appkit.stores.orders import Order, Receipt
 from appkit.stores.quota import StorageFull
 
 FRESH_SECONDS = 300  # how long after a request its token is taken to be still valid
-MANY_MESSAGES = 1000
 
 
 class RunReader:

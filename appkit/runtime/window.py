@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from appkit.concurrency.pacing import off_loop_if_many
 from appkit.core import history
-from appkit.core.long_threads import off_loop_if_many
 from appkit.core.messages import Message
 from appkit.core.model import ModelRequest
 from appkit.core.notes import Summarised

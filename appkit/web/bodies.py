@@ -3,7 +3,7 @@
 import asyncio
 import re
 import zlib
-from collections.abc import Callable, Sized
+from collections.abc import Callable
 from time import perf_counter
 from typing import Annotated, TypeVar, TypeVarTuple
 
@@ -16,7 +16,6 @@ from appkit.core.arguments.parsing import locate
 from appkit.core.arguments.reading import check_floats
 from appkit.core.values import TooDeep
 from appkit.errors import InvalidField, RequestError, TooLarge
-from appkit.runtime.runs import MANY_MESSAGES
 from appkit.web.identity import get_caller
 
 T = TypeVar("T")
@@ -79,15 +78,6 @@ async def in_thread_if_large(
         return function(*args)
     finally:
         _rested_at = max(_rested_at, started) + 3 * (perf_counter() - started)
-
-
-async def in_thread_if_many(
-    request: web.Request, messages: Sized, function: Callable[[*Arguments], T], *args: *Arguments
-) -> T:
-    """For work that takes a moment for each of these messages, however long they are."""
-    if len(messages) <= MANY_MESSAGES:
-        return function(*args)
-    return await off_loop(get_caller(request).user_id, function, *args)
 
 
 async def read_body(request: web.Request, shape: type[T]) -> T:

@@ -16,13 +16,12 @@ from typing import NamedTuple
 from aiohttp import web
 from msgspec.structs import replace
 
-from appkit.concurrency.pacing import off_loop
+from appkit.concurrency.pacing import MANY_MESSAGES, off_loop
 from appkit.core import history
 from appkit.core.hooks import overriding
 from appkit.core.messages import Message, Outcome, Role, Thread, thread_of, without_asides
 from appkit.core.notes import Began
 from appkit.errors import Conflict, NotFound
-from appkit.runtime.runs import MANY_MESSAGES
 from appkit.web.bodies import in_thread_if_large
 from appkit.web.context import runs_of, supervisor_of
 from appkit.web.identity import get_caller

@@ -9,7 +9,7 @@ from typing import Any, Self
 from aiohttp import web
 from msgspec import Struct, structs
 
-from appkit.concurrency.blocking import in_thread
+from appkit.concurrency.pacing import off_loop_if_many
 from appkit.core import history
 from appkit.core.files import File
 from appkit.core.messages import Message
@@ -20,7 +20,7 @@ from appkit.runtime.runs import RunReader, Runs
 from appkit.runtime.turn import Turn
 from appkit.stores.branches import next_branch
 from appkit.stores.lease import Key, LedgerEntry
-from appkit.web.bodies import MAX_MESSAGE_CHARS, in_thread_if_large, in_thread_if_many
+from appkit.web.bodies import MAX_MESSAGE_CHARS, in_thread_if_large
 from appkit.web.context import idempotency_key, require_access, runs_of, supervisor_of
 from appkit.web.identity import get_caller
 from appkit.web.protocols import ids, placement
@@ -100,7 +100,8 @@ async def _start(
     request: web.Request, spool: Spool, submission: Submission, key: Key | None
 ) -> tuple[RunReader, LedgerEntry]:
     runs, user_id = runs_of(request), get_caller(request).user_id
-    sent = await in_thread_if_many(request, submission.messages, _not_empty, submission.messages)
+    if_many = partial(off_loop_if_many, user_id=user_id)
+    sent = await if_many(submission.messages, _not_empty, submission.messages)
     prefix = None
     if submission.previous:
         place = await placement.after_response(request, submission.previous, sent)
@@ -117,16 +118,14 @@ async def _start(
     if place.is_at_end:
         with suppress(ThreadMoved):
             interrupts = prefix is not None
-            going_on = await in_thread_if_many(
-                request, place.new, _going_on, turn, place, interrupts
-            )
+            going_on = await if_many(place.new, _going_on, turn, place, interrupts)
             return await runs.start_new(going_on)
     if place.end:
-        turn.earlier = await in_thread(history.for_branch, place.earlier)
+        turn.earlier = await if_many(place.earlier, history.for_branch, place.earlier)
     if prefix and turn.keep:
         turn.new_thread_id = await _new_thread_id(runs, prefix, place, user_id)
-        turn.messages = await in_thread_if_many(
-            request, place.new, _with_clients_ids, turn.messages, place, turn.new_thread_id
+        turn.messages = await if_many(
+            place.new, _with_clients_ids, turn.messages, place, turn.new_thread_id
         )
     return await runs.start_new(turn)
 

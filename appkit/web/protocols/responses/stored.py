@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from aiohttp import web
 
-from appkit.concurrency.pacing import give_way
+from appkit.concurrency.pacing import MANY_MESSAGES, give_way
 from appkit.core import history
 from appkit.core.messages import Message, Thread, ToolCall, thread_of, to_ms
 from appkit.core.notes import Opened
@@ -12,7 +12,6 @@ from appkit.core.text import to_json
 from appkit.errors import InvalidField, NotFound, TooLarge
 from appkit.runtime.admission import MAX_THREAD_CHARS
 from appkit.runtime.answer import MadeCall
-from appkit.runtime.runs import MANY_MESSAGES
 from appkit.web.protocols import ids
 from appkit.web.protocols.client_messages import ClientCall, ClientMessage
 from appkit.web.protocols.openai_common import tool_errors

@@ -1,11 +1,11 @@
-"""More cases for `benchmarks.heavy`, in which the cost arises while a run goes on."""
+"""Cases whose cost is in a whole run: its many calls, its history or its answer."""
 
 import asyncio
 import json
 from typing import Any
 
 from appkit.client import Client
-from benchmarks.heavy import QUESTION, Heavy, case, expect, expect_output
+from benchmarks.heavy.user import QUESTION, Heavy, case, expect, expect_output
 from benchmarks.model import Script
 
 LINE = '{"code": "A#", "at": "2026-01-31T23:59:59Z"}'
