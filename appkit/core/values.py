@@ -9,7 +9,7 @@ import inspect
 import math
 import re
 import sys
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum
 from typing import Any, NamedTuple, get_origin
@@ -155,11 +155,26 @@ def _is_long_list(value: object) -> bool:
     return type(value) is list and len(value) > PART_ITEMS
 
 
-def _dump_field(model: Any, name: str) -> Iterable[tuple[str, Any]]:
-    """The field under its alias, or nothing if it is excluded.
+class DumpedList:
+    """A long list of a pydantic model. It is dumped in parts, each time that it is read.
 
-    No other thread runs during a dump, so a long list is dumped in parts, as it is read.
+    No other thread runs during a dump, and a whole one would take far more memory than the model.
     """
+
+    def __init__(self, items: list[Any], dump: Callable[[object], dict[str, Any]]) -> None:
+        self._items, self._dump = items, dump
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __iter__(self) -> Iterator[Any]:
+        for at in range(0, len(self._items), PART_ITEMS):
+            for dumped in self._dump(self._items[at : at + PART_ITEMS]).values():
+                yield from dumped
+
+
+def _dump_field(model: Any, name: str) -> Iterable[tuple[str, Any]]:
+    """The field under its alias, or nothing if it is excluded."""
 
     def dump(part: object) -> dict[str, Any]:
         return dict(model.model_copy(update={name: part}).model_dump(include={name}))
@@ -168,9 +183,7 @@ def _dump_field(model: Any, name: str) -> Iterable[tuple[str, Any]]:
     value: Any = vars(model).get(name)
     if field and not field.metadata and not getattr(field, "exclude_if", None):
         if get_origin(field.annotation) is list and _is_long_list(value):
-            parts = (dump(value[at : at + PART_ITEMS]) for at in range(0, len(value), PART_ITEMS))
-            items = (item for part in parts for dumped in part.values() for item in dumped)
-            return [(key, items) for key in dump([])]
+            return [(key, DumpedList(value, dump)) for key in dump([])]
         if type(value) is field.annotation and _is_long_model(value):
             return [(key, value) for key in dump(None)]
     return list(model.model_dump(include={name}).items())

@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 
 from appkit.concurrency.blocking import in_thread
-from appkit.concurrency.pacing import off_loop, off_loop_if_long
+from appkit.concurrency.pacing import give_way, off_loop, off_loop_if_long
 from appkit.core.caller import Caller
 from appkit.core.history import OUTCOME_UNKNOWN
 from appkit.core.hooks import Hooks, overriding
@@ -34,6 +34,7 @@ from appkit.runtime.recorder import Bookkeeper, result_message
 from appkit.runtime.steps import CANCELLED, NOT_RUN, TIMED_OUT
 from appkit.runtime.turn import Services
 
+FEW_CALLS = 10  # if a reply has more, they take turns to start their threads
 NO_THREAD = "It was not run, because the user's earlier calls still hold all of their threads."
 WITHHELD = "The tool ran, but its result was withheld."
 
@@ -190,6 +191,9 @@ class ToolJob(Job):
                 self._start()
                 made = await when_done(function(**arguments))
             else:
+                conversation = self.context.recorder.log.conversations[self.conversation_id]
+                if len(conversation.open) > FEW_CALLS:
+                    await give_way()
                 value = await workers.run(user_id, call_in_thread, self._start)
                 made = value if isinstance(value, Result) else await when_done(value)
         except SystemExit as error:  # which would end the server

@@ -11,7 +11,8 @@ import msgspec
 from aiohttp import web
 from msgspec import Meta
 
-from appkit.concurrency.pacing import QUICK_CHARS, off_loop, off_loop_if_long
+from appkit.concurrency.pacing import QUICK_CHARS, give_way, off_loop, off_loop_if_long
+from appkit.concurrency.shares import UserSemaphores
 from appkit.core.arguments.parsing import locate
 from appkit.core.arguments.reading import check_floats
 from appkit.core.values import TooDeep
@@ -35,6 +36,7 @@ _INPUTS = {
     "state": "state",
 }
 _fields = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_in_burst = UserSemaphores(1)
 _rested_at = 0.0  # when the loop will have made up for its work on medium bodies
 
 # An id is never anything else, and these characters are safe for every store and log.
@@ -64,16 +66,19 @@ async def in_thread_if_large(
 ) -> T:
     """For work that grows with the request's body. A user's large requests take turns at it.
 
-    A medium body takes a few milliseconds at most, but a burst has hundreds. So they too count as
-    large while they would take over a third of the loop's time.
+    A medium body takes a few milliseconds at most, but a burst has hundreds. So they take turns
+    too, while they would take over a third of the loop's time.
     """
     global _rested_at
     size = MAX_BODY_BYTES if is_compressed(request) else request.content.total_bytes
     if size < QUICK_CHARS:
         return function(*args)
-    started = perf_counter()
-    if size > QUICK_BYTES or _rested_at > started + 3 * BURST_SECONDS:
+    if size > QUICK_BYTES:
         return await off_loop(get_caller(request).user_id, function, *args)
+    if _rested_at > perf_counter() + 3 * BURST_SECONDS:
+        async with _in_burst.of(get_caller(request).user_id):  # so one user takes only one place
+            await give_way()
+    started = perf_counter()
     try:
         return function(*args)
     finally:

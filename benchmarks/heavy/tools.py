@@ -63,7 +63,7 @@ async def large_model(heavy: Heavy, scale: int) -> None:
 
 @case(WITH_PANDAS="1")
 async def wide_frame(heavy: Heavy, scale: int) -> None:
-    expect_output(await heavy.call("frame", f'{{"columns": {5000 * scale}}}'), "was cut")
+    expect_output(await heavy.call("frame", f'{{"columns": {5000 * scale}}}'), "Result truncated")
 
 
 @case(TOOL_TIMEOUT_MS="500")

@@ -2,14 +2,14 @@
 
 import json
 import re
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
 from appkit.core.results import spreadsheet
 from appkit.core.text import MAX_RESULT_CHARS, fitting, shorten, shown_part, to_json
-from appkit.core.values import Fields, Frame, Names, simpler
+from appkit.core.values import DumpedList, Fields, Frame, Names, simpler
 
 NOTE_CHARS = 300
 BLOCK_CELLS = 20_000
@@ -61,7 +61,7 @@ def rows_of(table: object, columns: object = None) -> Rows | None:
     """Read a data frame, a list of records, or a list of lists with `columns`. It blocks."""
     if frame := Frame.of(table):
         return Rows(distinct(frame.names), frame.rows())
-    if not isinstance(table, list | tuple):
+    if not isinstance(table, list | tuple | DumpedList):
         return None
     if names := _names_of_lists(table, columns):
         return Rows(names, table)
@@ -154,10 +154,7 @@ def _fields_in(value: Any) -> Mapping[Any, Any] | None:
         return value
     if type(value) in (list, tuple):
         return dict(enumerate(value)) if any(map(is_frame, value[:MAX_LONG_LISTS])) else None
-    fields = None if hasattr(type(value), "iloc") else _record(value)  # a series is a table
-    if fields and hasattr(value, "model_dump"):  # whose long lists are dumped as they are read
-        return {k: [*v] if isinstance(v, Generator) else v for k, v in fields.items()}
-    return fields
+    return None if hasattr(type(value), "iloc") else _record(value)  # a series is a table
 
 
 def _holder(
@@ -252,7 +249,7 @@ def _cut_keys(fields: dict[str, Any]) -> list[str]:
     return [*fields] if VALUES_CUT in note else []
 
 
-def _names_of_lists(rows: Sequence[Any], columns: object) -> list[str]:
+def _names_of_lists(rows: Iterable[Any], columns: object) -> list[str]:
     """Return the columns' names if each row is a list that fits them, or else nothing."""
     names = _declared(columns)
     fits = names and all(type(row) in (list, tuple) and len(row) == len(names) for row in rows)
@@ -285,4 +282,4 @@ def _record(item: object) -> dict[Any, Any] | None:
 
 
 def _length(table: Any) -> int:
-    return len(table) if isinstance(table, list | tuple) or Frame.of(table) else -1
+    return len(table) if isinstance(table, list | tuple | DumpedList) or Frame.of(table) else -1
