@@ -24,17 +24,22 @@ LARGE_BYTES = 200_000  # work on less takes under a millisecond, and need not gi
 # Work on a whole thread or a whole commit gives way only above this size. An ordinary long thread
 # is over `LARGE_BYTES`, and its turns should not have to queue.
 HUGE_BYTES = 1 << 20
-MAX_REST_SECONDS = 0.05
+REST_FACTOR, MAX_REST_SECONDS = 3, 0.05
 BACK_OFF_SECONDS = 0.25
 
 _threads = UserSemaphores(1)
 _turns: WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakValueDictionary()
 
 
+def rest_for(seconds: float) -> float:
+    """How long light work has the loop after so much heavy work."""
+    return min(REST_FACTOR * seconds, MAX_REST_SECONDS)
+
+
 async def give_way() -> None:
     """Wait for a turn at heavy work. It lasts until the caller next waits for something.
 
-    Callers go one at a time. After each, the loop is left to light work for twice as long.
+    Callers go one at a time. After each, the loop is left to light work for a while.
     """
     loop = asyncio.get_running_loop()
     turn = _turns.setdefault(loop, asyncio.Lock())
@@ -43,7 +48,7 @@ async def give_way() -> None:
     started = perf_counter()
 
     def rest() -> None:
-        loop.call_later(min(2 * (perf_counter() - started), MAX_REST_SECONDS), turn.release)
+        loop.call_later(rest_for(perf_counter() - started), turn.release)
 
     loop.call_soon(rest)
 
@@ -61,8 +66,7 @@ async def apart(size: int) -> AsyncIterator[None]:
 async def off_loop(user_id: str, function: Callable[..., T], *arguments: object) -> T:
     """Call Python code that takes long. It lets go of the GIL, so a thread does help.
 
-    A busy thread still slows the loop. So each user has one, which rests for twice as long as it
-    has worked.
+    A busy thread still slows the loop. So each user has one, which rests after each call.
     """
     spent = 0.0
 
@@ -77,7 +81,7 @@ async def off_loop(user_id: str, function: Callable[..., T], *arguments: object)
     try:
         return await in_thread(timed)
     finally:
-        asyncio.get_running_loop().call_later(min(2 * spent, MAX_REST_SECONDS), turn.release)
+        asyncio.get_running_loop().call_later(rest_for(spent), turn.release)
 
 
 async def off_loop_if_long(

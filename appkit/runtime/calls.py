@@ -34,7 +34,7 @@ from appkit.runtime.recorder import Bookkeeper, result_message
 from appkit.runtime.steps import CANCELLED, NOT_RUN, TIMED_OUT
 from appkit.runtime.turn import Services
 
-FEW_CALLS = 10  # if a reply has more, they take turns to start their threads
+FEW_CALLS = 10  # if a reply has more, they take turns to start
 NO_THREAD = "It was not run, because the user's earlier calls still hold all of their threads."
 WITHHELD = "The tool ran, but its result was withheld."
 
@@ -114,6 +114,8 @@ class ToolJob(Job):
         calling.set(self._outer)
         if self._call.began:
             await self.context.recorder.saved()
+        if len(self.context.recorder.log.conversations[self.conversation_id].open) > FEW_CALLS:
+            await give_way()
         self.limit(self.context.services.limits.tool_call_timeout_ms / 1000)
         ctx = None
         if self._hooks:
@@ -191,9 +193,6 @@ class ToolJob(Job):
                 self._start()
                 made = await when_done(function(**arguments))
             else:
-                conversation = self.context.recorder.log.conversations[self.conversation_id]
-                if len(conversation.open) > FEW_CALLS:
-                    await give_way()
                 value = await workers.run(user_id, call_in_thread, self._start)
                 made = value if isinstance(value, Result) else await when_done(value)
         except SystemExit as error:  # which would end the server

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from weakref import WeakValueDictionary
 
-from appkit.concurrency.pacing import MAX_REST_SECONDS
+from appkit.concurrency.pacing import rest_for
 
 PATIENCE_SECONDS = 2  # a result may block while it is read, and must not hold up others for good
 
@@ -23,15 +23,14 @@ class Converter:
 
     @contextmanager
     def turn(self) -> Iterator[None]:
-        """It blocks. The next turn waits twice as long as this one has worked."""
+        """It blocks. The next turn starts after a rest."""
         has_lock = self._lock.acquire(timeout=PATIENCE_SECONDS)
         time.sleep(max(self._rested_at - time.monotonic(), 0))
         started = time.thread_time()
         try:
             yield
         finally:
-            rest = min(2 * (time.thread_time() - started), MAX_REST_SECONDS)
-            self._rested_at = time.monotonic() + rest
+            self._rested_at = time.monotonic() + rest_for(time.thread_time() - started)
             if has_lock:
                 self._lock.release()
 

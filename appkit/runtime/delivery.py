@@ -37,7 +37,7 @@ UNFINISHED = "The call was stopped before all of its files were saved."
 
 _WORD = re.compile(r"\w\w")
 _fields = msgspec.json.Decoder(dict[str, msgspec.Raw])
-_writers = UserSemaphores(1)  # of whole tables, which `off_loop`'s rests would make thrice as slow
+_writers = UserSemaphores(1)  # of whole tables, which `off_loop`'s rests would make far slower
 
 
 def stem_of(tool: Tool) -> str:
