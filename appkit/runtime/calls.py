@@ -14,7 +14,8 @@ from typing import Any
 import msgspec
 
 from appkit.concurrency.blocking import in_thread
-from appkit.concurrency.pacing import give_way, off_loop, off_loop_if_long
+from appkit.concurrency.pacing import off_loop, off_loop_if_long
+from appkit.concurrency.shares import UserSemaphores
 from appkit.core.caller import Caller
 from appkit.core.history import OUTCOME_UNKNOWN
 from appkit.core.hooks import Hooks, overriding
@@ -34,9 +35,12 @@ from appkit.runtime.recorder import Bookkeeper, result_message
 from appkit.runtime.steps import CANCELLED, NOT_RUN, TIMED_OUT
 from appkit.runtime.turn import Services
 
-FEW_CALLS = 10  # if a reply has more, they take turns to start
+# If a reply has more calls than this, they start a moment apart, or their work would come at once.
+FEW_CALLS, START_GAP_SECONDS = 10, 0.003
 NO_THREAD = "It was not run, because the user's earlier calls still hold all of their threads."
 WITHHELD = "The tool ran, but its result was withheld."
+
+_starting = UserSemaphores(1)
 
 
 @dataclass(slots=True)
@@ -115,7 +119,8 @@ class ToolJob(Job):
         if self._call.began:
             await self.context.recorder.saved()
         if len(self.context.recorder.log.conversations[self.conversation_id].open) > FEW_CALLS:
-            await give_way()
+            async with _starting.of(self._caller.user_id):
+                await asyncio.sleep(START_GAP_SECONDS)
         self.limit(self.context.services.limits.tool_call_timeout_ms / 1000)
         ctx = None
         if self._hooks:

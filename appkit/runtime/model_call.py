@@ -31,6 +31,7 @@ from appkit.runtime.hooking import through_model_hooks
 from appkit.runtime.jobs import Job
 
 MAX_REPLY_CHARS = 4 << 20
+CALL_CHARS = 100  # reading a call costs as much as this many characters of arguments
 CUT_OFF = "the reply reached its token limit in mid-call. Try again, more briefly."
 
 Shown = tuple[type[Text | Thinking], ...]
@@ -210,7 +211,7 @@ def output_in(tools: Toolset) -> Output | None:
 async def read_reply(text: str, finish: Finish, tools: Toolset, user_id: str) -> ParsedReply:
     if not (finish.calls or output_in(tools)):
         return ParsedReply(text, [])
-    chars = len(text) + sum(len(call.arguments) for call in finish.calls)
+    chars = len(text) + sum(len(call.arguments) + CALL_CHARS for call in finish.calls)
     return await off_loop_if_long(user_id, chars, _read_reply, text, finish, tools)
 
 
