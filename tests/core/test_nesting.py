@@ -123,7 +123,7 @@ async def test_the_reply_of_another_service(monkeypatch):
     async def reply(request):
         if request.path.startswith("/.well-known"):
             return web.Response(status=404)
-        return web.json_response(text=f'{{"a": {brackets(100_000)}}}')
+        return web.json_response(text=f'{{"manifest": {brackets(100_000)}}}')
 
     async with RawTestServer(reply) as server:
         url = str(server.make_url(""))
