@@ -1,8 +1,11 @@
-"""Keeps work on large values from crowding the event loop.
+"""Keeps heavy work from crowding the event loop, and one user's from crowding another's.
 
 A short turn needs some twenty rounds of the loop, and waits for all else that each round holds. So
-even small pieces of heavy work delay it badly, if every round has a few. Threads are seldom a way
-out, since encoding or copying a large value holds the GIL.
+even small pieces of heavy work delay it badly, if every round has a few. There are three remedies:
+
+- `give_way`, before a few milliseconds of work in C, such as encoding or copying a large value.
+- `off_loop`, for Python code that takes long. It lets go of the GIL, so a thread helps.
+- `in_child` of `children.py`, for a long call into C, which would hold the GIL in any thread.
 """
 
 import asyncio
@@ -14,7 +17,7 @@ from typing import TypeVar
 from weakref import WeakValueDictionary
 
 from appkit.concurrency.blocking import in_thread
-from appkit.concurrency.shares import UserSemaphores
+from appkit.concurrency.shares import UserSemaphores, working_for
 
 T = TypeVar("T")
 
@@ -24,11 +27,15 @@ LARGE_BYTES = 200_000  # work on less takes under a millisecond, and need not gi
 # Work on a whole thread or a whole commit gives way only above this size. An ordinary long thread
 # is over `LARGE_BYTES`, and its turns should not have to queue.
 HUGE_BYTES = 1 << 20
+
 REST_FACTOR, MAX_REST_SECONDS = 3, 0.05
+BURST_SECONDS = 0.002  # of small pieces of work, which the loop takes with no rest
+STAGGER_SECONDS = 0.003
 BACK_OFF_SECONDS = 0.25
 
-_threads = UserSemaphores(1)
 _turns: WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakValueDictionary()
+_in_line, _threads, _starting = UserSemaphores(1), UserSemaphores(1), UserSemaphores(1)
+_rested_at = 0.0  # when the loop will have made up for its small pieces of work
 
 
 def rest_for(seconds: float) -> float:
@@ -39,12 +46,14 @@ def rest_for(seconds: float) -> float:
 async def give_way() -> None:
     """Wait for a turn at heavy work. It lasts until the caller next waits for something.
 
-    Callers go one at a time. After each, the loop is left to light work for a while.
+    Callers go one at a time, and a user has one place in the line. After each turn, the loop is
+    left to light work for a while.
     """
     loop = asyncio.get_running_loop()
     turn = _turns.setdefault(loop, asyncio.Lock())
     await asyncio.sleep(0)  # to part the coming work from any that the caller has just done
-    await turn.acquire()
+    async with _in_line.of(working_for.get()):
+        await turn.acquire()
     started = perf_counter()
 
     def rest() -> None:
@@ -63,8 +72,29 @@ async def apart(size: int) -> AsyncIterator[None]:
         await give_way()
 
 
-async def off_loop(user_id: str, function: Callable[..., T], *arguments: object) -> T:
-    """Call Python code that takes long. It lets go of the GIL, so a thread does help.
+async def stagger() -> None:
+    """Let a user's many tasks start a moment apart, or their work would all come at once."""
+    async with _starting.of(working_for.get()):
+        await asyncio.sleep(STAGGER_SECONDS)
+
+
+async def at_once_unless_crowded(function: Callable[..., T], *arguments: object) -> T:
+    """Call code that takes a few milliseconds at most, but of which a burst may bring hundreds.
+
+    It gives way only while such calls would take over a third of the loop's time.
+    """
+    global _rested_at
+    if _rested_at > perf_counter() + rest_for(BURST_SECONDS):
+        await give_way()
+    started = perf_counter()
+    try:
+        return function(*arguments)
+    finally:
+        _rested_at = max(_rested_at, started) + rest_for(perf_counter() - started)
+
+
+async def off_loop(function: Callable[..., T], *arguments: object) -> T:
+    """Call Python code that takes long.
 
     A busy thread still slows the loop. So each user has one, which rests after each call.
     """
@@ -77,40 +107,28 @@ async def off_loop(user_id: str, function: Callable[..., T], *arguments: object)
         finally:
             spent = thread_time()  # all of it, since the thread is new
 
-    await (turn := _threads.of(user_id)).acquire()
+    await (turn := _threads.of(working_for.get())).acquire()
     try:
         return await in_thread(timed)
     finally:
         asyncio.get_running_loop().call_later(rest_for(spent), turn.release)
 
 
-async def off_loop_if_long(
-    user_id: str, chars: int, function: Callable[..., T], *arguments: object
-) -> T:
+async def off_loop_if_long(chars: int, function: Callable[..., T], *arguments: object) -> T:
     """Call Python code that goes through `chars` characters of JSON, value by value."""
     if chars < QUICK_CHARS:
         return function(*arguments)
-    if chars <= LARGE_BYTES:
-        return await off_loop(user_id, function, *arguments)
     async with apart(chars):
-        return await rest_after(off_loop(user_id, function, *arguments))
+        return await off_loop(function, *arguments)
 
 
 async def off_loop_if_many(
-    messages: Sized,
-    function: Callable[..., T],
-    *arguments: object,
-    user_id: str = "",
-    passes: int = 1,
+    messages: Sized, function: Callable[..., T], *arguments: object, passes: int = 1
 ) -> T:
-    """Call Python code that goes through a thread's `messages` one by one, `passes` times.
-
-    An adapter does not know whose request it has. Such callers share one queue, in which each user
-    has no more places than runs.
-    """
+    """Call Python code that goes through a thread's `messages` one by one, `passes` times."""
     if passes * len(messages) <= MANY_MESSAGES:
         return function(*arguments)
-    return await off_loop(user_id, function, *arguments)
+    return await off_loop(function, *arguments)
 
 
 async def rest_after(work: Awaitable[T]) -> T:

@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from contextvars import ContextVar
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
@@ -14,6 +15,10 @@ T = TypeVar("T")
 
 MAX_WAITING = 500
 MAX_THREADS_PER_USER = 32
+
+# Whose request or run this task serves. It says only whose turn heavy work takes, so that code such
+# as a model's adapter need not know of users. Never decide from it what someone may do.
+working_for = ContextVar("working_for", default="")
 
 
 class UserSemaphores:

@@ -105,13 +105,13 @@ _functions: WeakKeyDictionary[Toolset, dict[bool, Functions]] = WeakKeyDictionar
 _prepared = WeakSet[Toolset]()
 
 
-async def prepare_functions(tools: Toolset, user_id: str) -> None:
+async def prepare_functions(tools: Toolset) -> None:
     """Encode long schemas off the event loop, so that `functions_of` finds them ready."""
     if tools in _prepared:
         return
     if len(to_json([tool.arguments.schema for tool in tools])) > QUICK_SCHEMA_CHARS:
         for quirks in Quirks(), Quirks({"narrow_schemas"}):
-            await off_loop(user_id, functions_of, tools, quirks)
+            await off_loop(functions_of, tools, quirks)
     _prepared.add(tools)
 
 

@@ -57,9 +57,8 @@ class Analytics(Plugin):
             query,
             row_limit=MAX_ROWS,
             byte_limit=MAX_BYTES,
-            user_id=ctx.user_id,
         )
-        return await table_result(table, {"query": query}, ctx.user_id)
+        return await table_result(table, {"query": query})
 
     def _export(self, recipe: Recipe, caller: Caller) -> Batches:
         """The query is run again, as the user who downloads."""

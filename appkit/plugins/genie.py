@@ -175,9 +175,9 @@ async def _result(
         if expired:
             await ctx.workspace.request("POST", f"{path}/execute-query", scope=SCOPE)
         statement = await _statement(ctx.workspace, f"{path}/query-result")
-        table = await statements.result_of(ctx.workspace, statement, MAX_ROWS, ctx.user_id)
+        table = await statements.result_of(ctx.workspace, statement, MAX_ROWS)
         table.truncated = table.truncated or truncated
-        sample = await table_result(table, recipe, ctx.user_id, room - len(to_json(about)))
+        sample = await table_result(table, recipe, room - len(to_json(about)))
         return Sampled(about | sample, sample.recipes)
     except ToolError as error:
         return Sampled(about | {"note": f"The rows could not be read. {error}"}, {})

@@ -106,7 +106,7 @@ class Lakebase(Plugin):
         if isinstance(outcome, str):
             return {"columns": [], "data": [], "status": outcome}
         recipe = {"text": text, "values": list(values)}
-        return await table_result(outcome, recipe, ctx.user_id)
+        return await table_result(outcome, recipe)
 
     async def _export(self, recipe: Recipe, caller: Caller) -> Batches:
         """On a connection of its own, so that a slow download holds up no query."""

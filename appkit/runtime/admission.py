@@ -83,7 +83,7 @@ async def admit(
         _check_files(turn)
     # Under `run_agent` these come from the developer, and need no check.
     if services.people and (turn.inputs or turn.tools or turn.output is not None):
-        await extras.check(agent, turn.caller.user_id, turn.inputs, turn.output, turn.tools)
+        await extras.check(agent, turn.inputs, turn.output, turn.tools)
     if services.hooks or agent.definition.hooks:
         turn = await _screened(turn, agent, services, turn.thread_id or entry.thread_id)
     instructions, stop = turn.instructions, None

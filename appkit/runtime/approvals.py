@@ -108,8 +108,7 @@ async def _edited(context: JobContext, call: Call, text: str) -> dict[str, Any] 
     tools = agents[-1].prompt_and_tools(context.caller.user_id)[1] if agents else None
     if not (tool := tools and tools.get(call.record.name)):
         raise Unavailable("The arguments cannot be checked, because the app lacks this tool now.")
-    user_id = context.caller.user_id
-    args = await off_loop_if_long(user_id, len(text), _valid_arguments, context, tool, text)
+    args = await off_loop_if_long(len(text), _valid_arguments, context, tool, text)
     return None if args == call.shown.args else args
 
 

@@ -14,8 +14,7 @@ from typing import Any
 import msgspec
 
 from appkit.concurrency.blocking import in_thread
-from appkit.concurrency.pacing import off_loop, off_loop_if_long
-from appkit.concurrency.shares import UserSemaphores
+from appkit.concurrency.pacing import off_loop, off_loop_if_long, stagger
 from appkit.core.caller import Caller
 from appkit.core.history import OUTCOME_UNKNOWN
 from appkit.core.hooks import Hooks, overriding
@@ -35,12 +34,9 @@ from appkit.runtime.recorder import Bookkeeper, result_message
 from appkit.runtime.steps import CANCELLED, NOT_RUN, TIMED_OUT
 from appkit.runtime.turn import Services
 
-# If a reply has more calls than this, they start a moment apart, or their work would come at once.
-FEW_CALLS, START_GAP_SECONDS = 10, 0.003
+FEW_CALLS = 10  # of one reply, which may all start at once
 NO_THREAD = "It was not run, because the user's earlier calls still hold all of their threads."
 WITHHELD = "The tool ran, but its result was withheld."
-
-_starting = UserSemaphores(1)
 
 
 @dataclass(slots=True)
@@ -119,8 +115,7 @@ class ToolJob(Job):
         if self._call.began:
             await self.context.recorder.saved()
         if len(self.context.recorder.log.conversations[self.conversation_id].open) > FEW_CALLS:
-            async with _starting.of(self._caller.user_id):
-                await asyncio.sleep(START_GAP_SECONDS)
+            await stagger()
         self.limit(self.context.services.limits.tool_call_timeout_ms / 1000)
         ctx = None
         if self._hooks:
@@ -157,8 +152,7 @@ class ToolJob(Job):
     async def _call_from_hook(self, args: dict[str, Any]) -> str:
         if self._tool.gated and args != self._call.args:
             raise ToolError("A hook cannot change the arguments of a call that passes the gate.")
-        size = self._caller.user_id, self._call.chars
-        arguments = await off_loop_if_long(*size, parsed, self.context, self._tool, args)
+        arguments = await off_loop_if_long(self._call.chars, parsed, self.context, self._tool, args)
         if self._was_called and self._call.began:
             raise ToolError("A hook cannot repeat a call that may write.")
         self._was_called = True
@@ -191,7 +185,7 @@ class ToolJob(Job):
             value = await work
             if isinstance(value, Iterator):
                 return await in_thread(converted, value)
-            return quick_result_of(value, mask) or await off_loop(user_id, converted, value)
+            return quick_result_of(value, mask) or await off_loop(converted, value)
 
         try:
             if self._tool.is_async:

@@ -76,7 +76,7 @@ class Delivery:
         if any(made.wholes is not None for made in self._made):
             last = intact[-1] if intact else Result(text)
             wholes = last.wholes or {}
-            for position, table in await off_loop(self._user_id, _downloads, last.text):
+            for position, table in await off_loop(_downloads, last.text):
                 stem = stem_of(self._tool) + (f"-{position}" if position > 1 else "")
                 await self._add_table(stem, table, wholes.get(table.place))
         self._notes.remove(UNFINISHED)
@@ -122,7 +122,7 @@ class Delivery:
                 return
         if shown.is_cut or whole:
             name = f"{stem}-first-{len(shown.records)}-rows.csv"
-        data = await off_loop(self._user_id, b"".join, shown.rows.csv())
+        data = await off_loop(b"".join, shown.rows.csv())
         await self._keep(name, files.add(name, data, CSV))
 
     async def _csv(self, rows: Rows) -> AsyncIterator[bytes]:

@@ -38,7 +38,7 @@ async def conclude(entry: LedgerEntry, work: Work) -> Outcome:
     outcome = log.outcome or _with_details(
         outcome_of(entry, log.usage, log.top.stopped), log, recorder.journal.events
     )
-    if log.results and not log.outcome and (cited := await _cited(log, entry.user_id)):
+    if log.results and not log.outcome and (cited := await _cited(log)):
         outcome = replace(outcome, sources=cited)
     if trace_id := work.end_trace(outcome.error or outcome.reason):
         recorder.emit(Traced(trace_id), withhold=True)
@@ -84,12 +84,12 @@ async def end_broken(
     return is_ended
 
 
-async def _cited(log: Log, user_id: str) -> tuple[Source, ...]:
+async def _cited(log: Log) -> tuple[Source, ...]:
     if not (documents := sources.sources_in(log.results)):
         return ()
     if len(text := history.answer_text(log.top.replies)) <= QUICK_ANSWER_CHARS:
         return sources.cited(text, documents)
-    return await off_loop(user_id, sources.cited, text, documents)
+    return await off_loop(sources.cited, text, documents)
 
 
 def _with_details(outcome: Outcome, log: Log, events: Iterable[Event]) -> Outcome:

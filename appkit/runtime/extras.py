@@ -34,20 +34,19 @@ _NAME = re.compile(r"[\w.-]{1,64}", re.ASCII)
 
 async def check(
     agent: RegisteredAgent,
-    user_id: str,
     inputs: dict[str, Any],
     output: Schema | None,
     tools: Sequence[CallerTool],
 ) -> None:
     """Raise `InvalidField` if the inputs, the format or the tools cannot be accepted."""
     if inputs:
-        await off_loop_if_long(user_id, len(to_json(inputs)), _check_inputs, inputs)
+        await off_loop_if_long(len(to_json(inputs)), _check_inputs, inputs)
     if tools:
-        await off_loop(user_id, _check_tools, tools, agent.tools.names)
+        await off_loop(_check_tools, tools, agent.tools.names)
     if output is not None:
         if agent.tools.get(FINAL_ANSWER):
             raise InvalidField("output", f"the agent has a tool of its own named {FINAL_ANSWER}")
-        await off_loop(user_id, _check_format, output, agent.output)
+        await off_loop(_check_format, output, agent.output)
 
 
 def tools_of(opened: Opened) -> tuple[Tool, ...]:

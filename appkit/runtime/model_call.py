@@ -132,11 +132,7 @@ class ModelCall:
 
     def _from_model(self, request: ModelRequest) -> AsyncGenerator[ModelEvent, None]:
         events, output = media.run(self._agent.adapter, request), output_in(request.tools)
-        return (
-            _with_answer_as_text(events, output, self._job.context.caller.user_id)
-            if output
-            else events
-        )
+        return _with_answer_as_text(events, output) if output else events
 
     async def _counted_events(self, request: ModelRequest) -> AsyncGenerator[ModelEvent, None]:
         """Count the tokens of every request, even if a hook drops the reply or asks twice."""
@@ -155,7 +151,7 @@ class ModelCall:
 
 
 async def _with_answer_as_text(
-    events: AsyncGenerator[ModelEvent, None], output: Output, user_id: str
+    events: AsyncGenerator[ModelEvent, None], output: Output
 ) -> AsyncGenerator[ModelEvent, None]:
     """Rewrite a typed agent's reply: its answer becomes the text, and prose thinking.
 
@@ -169,15 +165,13 @@ async def _with_answer_as_text(
             elif isinstance(event, Text):
                 yield Text("".join([*said, event.text]))  # `ModelCall` will refuse this as too long
             elif isinstance(event, Finish):
-                for part in await _answer_and_rest("".join(said), event, output, user_id):
+                for part in await _answer_and_rest("".join(said), event, output):
                     yield part
             else:
                 yield event
 
 
-async def _answer_and_rest(
-    said: str, finish: Finish, output: Output, user_id: str
-) -> list[ModelEvent]:
+async def _answer_and_rest(said: str, finish: Finish, output: Output) -> list[ModelEvent]:
     if not finish.calls and finish.reason == "stop":
         return [Text(said), finish]
     parts: list[ModelEvent] = [Thinking(said)] if said.strip() else []
@@ -190,7 +184,7 @@ async def _answer_and_rest(
     if len(finish.calls) > 1:
         return [*parts, finish]
     arguments = finish.calls[0].arguments
-    answer = await off_loop_if_long(user_id, len(arguments), output.said_in, arguments)
+    answer = await off_loop_if_long(len(arguments), output.said_in, arguments)
     return [*parts, Text(answer), replace(finish, calls=())]
 
 
@@ -208,11 +202,11 @@ def output_in(tools: Toolset) -> Output | None:
     return tool if isinstance(tool := tools.get(FINAL_ANSWER), Output) else None
 
 
-async def read_reply(text: str, finish: Finish, tools: Toolset, user_id: str) -> ParsedReply:
+async def read_reply(text: str, finish: Finish, tools: Toolset) -> ParsedReply:
     if not (finish.calls or output_in(tools)):
         return ParsedReply(text, [])
     chars = len(text) + sum(len(call.arguments) + CALL_CHARS for call in finish.calls)
-    return await off_loop_if_long(user_id, chars, _read_reply, text, finish, tools)
+    return await off_loop_if_long(chars, _read_reply, text, finish, tools)
 
 
 def _read_reply(text: str, finish: Finish, tools: Toolset) -> ParsedReply:

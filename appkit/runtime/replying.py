@@ -85,13 +85,13 @@ class ModelJob(Job):
             await recorder.saved()  # so that today's usage includes this run's
             await refuse_if_day_is_spent(context.services, context.caller)
         request = await _base_request(context, self._conversation, self._agent)
-        await prepare_functions(request.tools, context.caller.user_id)
+        await prepare_functions(request.tools)
         if runs_tools(self._agent.adapter):
             recorder.note(notes.Consulted(self.conversation_id))
             await recorder.saved()
         self._is_typed = output_in(request.tools) is not None
         text, self._finish = await self._ask_within_window(request)
-        self._reply = await read_reply(text, self._finish, request.tools, context.caller.user_id)
+        self._reply = await read_reply(text, self._finish, request.tools)
 
     def record(self, error: BaseException | None) -> None:
         recorder, call = self.context.recorder, self._call

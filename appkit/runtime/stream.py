@@ -24,6 +24,7 @@ from functools import partial
 from typing import Any
 
 from appkit.concurrency.pacing import give_way
+from appkit.concurrency.shares import working_for
 from appkit.core import history, notes
 from appkit.core.caller import Caller
 from appkit.core.events import Event, Notice, Started, Text, ToolsUnavailable
@@ -182,6 +183,7 @@ class Stream:
 
     async def _run(self, start: Callable[[], Awaitable[Work]]) -> None:
         """Start the run, drive it, and clean up however it goes."""
+        working_for.set(self.entry.user_id)
         try:
             work = await start()
             await self._drive(work)

@@ -139,7 +139,7 @@ class Work:
         def check_all() -> dict[tuple[Check[object], str], object]:
             return {(check, call.id): check(self.context, call, tool) for call, tool in calls}
 
-        self._checked |= await off_loop_if_long(self.context.caller.user_id, chars, check_all)
+        self._checked |= await off_loop_if_long(chars, check_all)
 
     def _result_of(self, check: Check[T], call: Call, tool: Tool) -> T:
         known: T | None = self._checked.pop((check, call.id), None)

@@ -4,20 +4,22 @@ import asyncio
 import re
 import zlib
 from collections.abc import Callable
-from time import perf_counter
 from typing import Annotated, TypeVar, TypeVarTuple
 
 import msgspec
 from aiohttp import web
 from msgspec import Meta
 
-from appkit.concurrency.pacing import QUICK_CHARS, give_way, off_loop, off_loop_if_long
-from appkit.concurrency.shares import UserSemaphores
+from appkit.concurrency.pacing import (
+    QUICK_CHARS,
+    at_once_unless_crowded,
+    off_loop,
+    off_loop_if_long,
+)
 from appkit.core.arguments.parsing import locate
 from appkit.core.arguments.reading import check_floats
 from appkit.core.values import TooDeep
 from appkit.errors import InvalidField, RequestError, TooLarge
-from appkit.web.identity import get_caller
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
@@ -25,7 +27,6 @@ Arguments = TypeVarTuple("Arguments")
 MAX_BODY_BYTES = 1 << 20
 MAX_MESSAGE_CHARS = 64_000
 QUICK_BYTES = 32 << 10  # a larger body is decoded in a thread, and so are its messages
-BURST_SECONDS = 0.002  # of work on medium bodies, which the loop takes with no rest
 BODY_SECONDS = 30
 _GZIP_OR_DEFLATE = zlib.MAX_WBITS | 32
 # The fields in which the protocols carry a run's inputs, each with its name on the wire.
@@ -36,8 +37,6 @@ _INPUTS = {
     "state": "state",
 }
 _fields = msgspec.json.Decoder(dict[str, msgspec.Raw])
-_in_burst = UserSemaphores(1)
-_rested_at = 0.0  # when the loop will have made up for its work on medium bodies
 
 # An id is never anything else, and these characters are safe for every store and log.
 Id = Annotated[str, Meta(max_length=200, pattern=r"^[^\x00-\x1f]*\Z")]
@@ -64,25 +63,11 @@ def is_compressed(request: web.Request) -> bool:
 async def in_thread_if_large(
     request: web.Request, function: Callable[[*Arguments], T], *args: *Arguments
 ) -> T:
-    """For work that grows with the request's body. A user's large requests take turns at it.
-
-    A medium body takes a few milliseconds at most, but a burst has hundreds. So they take turns
-    too, while they would take over a third of the loop's time.
-    """
-    global _rested_at
+    """For work that grows with the request's body."""
     size = MAX_BODY_BYTES if is_compressed(request) else request.content.total_bytes
     if size < QUICK_CHARS:
         return function(*args)
-    if size > QUICK_BYTES:
-        return await off_loop(get_caller(request).user_id, function, *args)
-    if _rested_at > perf_counter() + 3 * BURST_SECONDS:
-        async with _in_burst.of(get_caller(request).user_id):  # so one user takes only one place
-            await give_way()
-    started = perf_counter()
-    try:
-        return function(*args)
-    finally:
-        _rested_at = max(_rested_at, started) + 3 * (perf_counter() - started)
+    return await (off_loop if size > QUICK_BYTES else at_once_unless_crowded)(function, *args)
 
 
 async def read_body(request: web.Request, shape: type[T]) -> T:
@@ -134,9 +119,9 @@ async def with_exact_inputs(request: web.Request, body: T, data: bytes | bytearr
     """Refuse a number that decoding has rounded. Only the body's text still shows that."""
     for attribute, field in _INPUTS.items():
         if getattr(body, attribute, None):
-            written, user_id = _fields.decode(data)[field], get_caller(request).user_id
+            written = _fields.decode(data)[field]
             try:
-                await off_loop_if_long(user_id, len(written), check_floats, written)
+                await off_loop_if_long(len(written), check_floats, written)
             except msgspec.ValidationError as error:
                 raise InvalidField(field, f"{field} cannot be taken: {locate(error)[1]}") from None
     return body

@@ -8,6 +8,7 @@ from typing import Protocol
 from aiohttp import web
 from yarl import URL
 
+from appkit.concurrency.shares import working_for
 from appkit.core.caller import Caller
 from appkit.core.settings import Settings
 from appkit.errors import ConfigError, Forbidden, Unauthorized
@@ -31,6 +32,7 @@ def get_caller(request: web.Request) -> Caller:
     """The sender of a request. If it is unknown, the request ends here with 401."""
     if (caller := request.get(CALLER)) is None:
         caller = request[CALLER] = request.config_dict[IDENTITY].caller(request)
+        working_for.set(caller.user_id)
     return caller
 
 

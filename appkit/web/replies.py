@@ -11,7 +11,7 @@ from appkit import errors
 from appkit.concurrency.pacing import LARGE_BYTES, give_way, off_loop
 from appkit.core.messages import Outcome
 from appkit.runtime.failures import report, text_of
-from appkit.web.identity import CALLER, Identity, get_caller
+from appkit.web.identity import CALLER, Identity
 
 T = TypeVar("T")
 
@@ -71,7 +71,7 @@ async def in_thread_if_cited(
 ) -> T:
     """For making the end of an answer, which lists its citations. A long one has thousands."""
     if outcome.sources and outcome.usage.output_tokens > LONG_ANSWER_TOKENS:
-        return await off_loop(get_caller(request).user_id, function, *args)
+        return await off_loop(function, *args)
     return function(*args)
 
 

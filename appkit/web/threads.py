@@ -143,7 +143,7 @@ async def _find(
         async with request.app[LISTING].turn(user_id):
             listed = await store_call(store.list(user_id, step, before))
             chars = sum(len(thread.title) for thread in listed) if words else 0
-            found += await off_loop_if_long(user_id, chars, _matching, listed, words)
+            found += await off_loop_if_long(chars, _matching, listed, words)
         if len(found) > limit:
             return found[:limit], position_of(found[limit - 1])
         if len(listed) < step:

@@ -58,7 +58,6 @@ async def execute(
     parameters: Mapping[str, str] | None = None,
     row_limit: int | None = None,
     byte_limit: int | None = None,
-    user_id: str = "",
 ) -> Table:
     """The result of a statement that only reads, and so may be sent twice.
 
@@ -72,7 +71,7 @@ async def execute(
         "row_limit": row_limit,
         "byte_limit": byte_limit,
     }
-    return await result_of(workspace, await run(workspace, options), row_limit, user_id)
+    return await result_of(workspace, await run(workspace, options), row_limit)
 
 
 async def run(workspace: WorkspaceApi, options: Mapping[str, object]) -> Statement:
@@ -93,9 +92,7 @@ async def run(workspace: WorkspaceApi, options: Mapping[str, object]) -> Stateme
         raise
 
 
-async def result_of(
-    workspace: WorkspaceApi, statement: Statement, row_limit: int | None, user_id: str
-) -> Table:
+async def result_of(workspace: WorkspaceApi, statement: Statement, row_limit: int | None) -> Table:
     """The rows of a statement that has ended, from as many chunks as it takes.
 
     With `row_limit` they are a sample for a model, which also ends after `SAMPLE_BYTES`.
@@ -110,7 +107,7 @@ async def result_of(
         chunk = await workspace.request("GET", path, kind=RawRowsReply, scope=SCOPE)
     truncated = manifest.get("truncated") or "next_chunk_index" in chunk or not fits
     columns = manifest.get("schema", {}).get("columns", [])
-    return await off_loop(user_id, _typed, columns, rows, truncated)
+    return await off_loop(_typed, columns, rows, truncated)
 
 
 def _add_rows(rows: list[bytes], chunk: dict[str, Any], row_limit: int | None) -> bool:

@@ -91,15 +91,13 @@ _verbatim_decoder = json.JSONDecoder(
 )
 
 
-async def table_result(
-    table: Table, recipe: Recipe, user_id: str, limit: int = MAX_RESULT_CHARS
-) -> Sampled:
+async def table_result(table: Table, recipe: Recipe, limit: int = MAX_RESULT_CHARS) -> Sampled:
     """Fit a table into `limit` characters of JSON: `columns`, `data` and, if cut, a `note`.
 
     With `recipe`, the tool's `export` can fetch what was cut.
     """
     # A cell may hold a million nested values.
-    return await off_loop(user_id, _fit, table, recipe, limit)
+    return await off_loop(_fit, table, recipe, limit)
 
 
 def _fit(table: Table, recipe: Recipe, limit: int) -> Sampled:

@@ -162,7 +162,7 @@ async def _placed(
     hooks = [hook for agent in app.registry.agents.values() for hook in agent.definition.hooks]
     is_verbatim = not overriding([*app.services.hooks, *hooks], "on_message")
     if len(thread.messages) > MANY_MESSAGES:  # the request may have only the last of them
-        return await off_loop(thread.user_id, _in_thread, sent, thread, is_verbatim)
+        return await off_loop(_in_thread, sent, thread, is_verbatim)
     return await in_thread_if_large(request, _in_thread, sent, thread, is_verbatim)
 
 

@@ -100,8 +100,7 @@ async def _start(
     request: web.Request, spool: Spool, submission: Submission, key: Key | None
 ) -> tuple[RunReader, LedgerEntry]:
     runs, user_id = runs_of(request), get_caller(request).user_id
-    if_many = partial(off_loop_if_many, user_id=user_id)
-    sent = await if_many(submission.messages, _not_empty, submission.messages)
+    sent = await off_loop_if_many(submission.messages, _not_empty, submission.messages)
     prefix = None
     if submission.previous:
         place = await placement.after_response(request, submission.previous, sent)
@@ -118,13 +117,13 @@ async def _start(
     if place.is_at_end:
         with suppress(ThreadMoved):
             interrupts = prefix is not None
-            going_on = await if_many(place.new, _going_on, turn, place, interrupts)
+            going_on = await off_loop_if_many(place.new, _going_on, turn, place, interrupts)
             return await runs.start_new(going_on)
     if place.end:
-        turn.earlier = await if_many(place.earlier, history.for_branch, place.earlier)
+        turn.earlier = await off_loop_if_many(place.earlier, history.for_branch, place.earlier)
     if prefix and turn.keep:
         turn.new_thread_id = await _new_thread_id(runs, prefix, place, user_id)
-        turn.messages = await if_many(
+        turn.messages = await off_loop_if_many(
             place.new, _with_clients_ids, turn.messages, place, turn.new_thread_id
         )
     return await runs.start_new(turn)
