@@ -27,8 +27,8 @@ MAX_NESTING = 64  # of a document that code walks by recursion
 class TooDeep(ValueError):
     """Raised in place of a `RecursionError`, which would not tell anyone what to change."""
 
-    def __init__(self) -> None:
-        super().__init__("it is nested too deep, or contains itself")
+    def __str__(self) -> str:
+        return "it is nested too deep, or contains itself"
 
 
 class Fields(NamedTuple):

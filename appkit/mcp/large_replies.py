@@ -1,10 +1,14 @@
 """Makes a large message cheap to parse, before the `mcp` package sees it.
 
 `mcp` builds every value of a message on the event loop. For 8 MiB of small objects that takes
-over a gigabyte, though the model is shown only their start. The schemas of a large listing are
-needed whole, so they are set aside, and a thread puts them back.
+over a gigabyte, though the model is shown only their start. So what nobody reads is cut. Texts,
+files and tools' schemas are needed whole. They are set aside, and put back once `mcp` is done.
 """
 
+import secrets
+from base64 import b64decode
+from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -12,6 +16,7 @@ import httpx2
 import msgspec
 from msgspec import Raw
 
+from appkit.concurrency.children import in_child_if_huge
 from appkit.core.text import MAX_RESULT_CHARS, from_json
 
 MAX_REPLY_BYTES = 8 << 20
@@ -20,71 +25,107 @@ BULKY_BYTES = 5 * MAX_RESULT_CHARS  # more than is ever shown, even in four-byte
 MAX_BLOCKS = 2000
 LEFT_OUT = "[The rest of this result was left out.]"
 
-_SCHEMA_INDEX = "appkit/aside"
+Aside = dict[str, Any]  # what was taken out of replies, by the key that took its place
+
+_SCHEMA_KEY = "appkit/aside"
+_NULL = Raw(b"null")
+_PAYLOADS = ("text", "data", "blob")  # of a block or a resource. All but the first are base64
 _UNUSED_OF_A_TOOL = ("outputSchema", "icons", "_meta")
 
-_reply = msgspec.json.Decoder(dict[str, dict[str, Raw] | str | int | None])
 _list = msgspec.json.Decoder(list[Raw])
 _object = msgspec.json.Decoder(dict[str, Raw])
 
 
-def lightened(message: bytes | memoryview, schemas: list[Raw]) -> bytes:
-    """Shrink a large message. Tools' schemas are moved to `schemas`, and the rest is cut."""
+async def lightened(message: bytes | bytearray, aside: Aside) -> bytes:
+    """Shrink a large message, and add to `aside` what must be put back."""
     if len(message) <= BULKY_BYTES:
         return bytes(message)
     try:
-        reply: dict[str, Any] = _reply.decode(message)
-        parts = ("result", partial(_result, schemas=schemas)), ("error", _error), ("params", _small)
-        changes = {
-            part: lighter
-            for part, lighten in parts
-            if isinstance(fields := reply.get(part), dict)
-            and (lighter := lighten(fields)) != fields
-        }
-    except (ValueError, RecursionError):  # `mcp` says what is wrong with it
-        return bytes(message)
-    return msgspec.json.encode(reply | changes) if changes else bytes(message)
+        lighter, taken = await in_child_if_huge(_lighter, message)
+    except ChildProcessError as error:
+        raise httpx2.ReadError(str(error)) from None
+    aside |= taken
+    return lighter
 
 
-def restored(schema: Any, schemas: list[Raw]) -> Any:
-    """Put back a tool's schema that `lightened` took out. It blocks.
+def restored(schema: Any, aside: Aside) -> Any:
+    """Put back a tool's schema. It blocks.
 
     A schema that is far too large stays text, and its tool is later left out for its size.
     """
-    if not (schemas and isinstance(schema, dict) and _SCHEMA_INDEX in schema):
+    if not (aside and isinstance(schema, dict) and _SCHEMA_KEY in schema):
         return schema
-    if len(text := schemas[schema[_SCHEMA_INDEX]]) > 2 * BULKY_BYTES:
+    if len(text := aside[schema[_SCHEMA_KEY]]) > 2 * BULKY_BYTES:
         return {"type": "object", "description": bytes(text).decode()}
     return from_json(text)
 
 
-def _result(fields: dict[str, Raw], schemas: list[Raw]) -> dict[str, Any]:
+def put_back(parts: Iterable[object], aside: Aside) -> None:
+    """Give a result's blocks or resources their payloads. Base64 comes back decoded, as bytes."""
+    for part in parts if aside else ():
+        holder = getattr(part, "resource", part)
+        for name in _PAYLOADS:
+            if isinstance(key := getattr(holder, name, None), str) and key in aside:
+                setattr(holder, name, aside[key])
+
+
+def _lighter(message: bytes | bytearray) -> tuple[bytes, Aside]:
+    aside: Aside = {}
+    parts = ("result", partial(_result, aside=aside)), ("error", _error), ("params", _small)
+    try:
+        fields = _object.decode(message)
+        reply = _small(fields)
+        for part, lighten in parts:
+            if part in fields and fields[part] != _NULL:
+                reply[part] = lighten(_object.decode(fields[part]))
+    except (ValueError, RecursionError):  # its start is enough for `mcp` to refuse it
+        return bytes(message[:BULKY_BYTES]), {}
+    return msgspec.json.encode(reply), aside
+
+
+def _set_aside(value: object, aside: Aside) -> str:
+    aside[key := secrets.token_hex(16)] = value
+    return key
+
+
+def _result(fields: dict[str, Raw], aside: Aside) -> dict[str, Any]:
     """Cut a result down to its first blocks, and the start of its data as text."""
-    result: dict[str, Any] = dict(fields)
-    if len(fields.get("_meta", b"")) > BULKY_BYTES:
-        del result["_meta"]
+    result = _small(fields)
     if "tools" in fields:
-        result["tools"] = [_tool(t, schemas) for t in _list.decode(fields["tools"])[:MAX_BLOCKS]]
-    if len(parts := _list.decode(fields.get("contents", b"[]"))) > MAX_BLOCKS:
-        result["contents"] = [*parts[:MAX_BLOCKS], {"uri": "about:blank", "text": LEFT_OUT}]
-    blocks = _list.decode(fields.get("content", b"[]"))
-    if len(blocks) > MAX_BLOCKS:
-        result["content"] = blocks = [*blocks[:MAX_BLOCKS], _block(LEFT_OUT)]
+        result["tools"] = [_tool(t, aside) for t in _list.decode(fields["tools"])[:MAX_BLOCKS]]
+    for name, kind in ("contents", {"uri": "about:blank"}), ("content", {"type": "text"}):
+        if name in fields:
+            parts = _list.decode(fields[name])
+            result[name] = [_part(part, aside) for part in parts[:MAX_BLOCKS]]
+            result[name] += [kind | {"text": LEFT_OUT}] if len(parts) > MAX_BLOCKS else []
     if (size := len(fields.get("structuredContent", b""))) > BULKY_BYTES:
-        start = str(memoryview(result.pop("structuredContent"))[:BULKY_BYTES], errors="ignore")
-        result["content"] = [*blocks, _block(f"[The start of {size} bytes of JSON:]\n{start}")]
+        start = str(memoryview(fields["structuredContent"])[:BULKY_BYTES], errors="ignore")
+        block = {"type": "text", "text": f"[The start of {size} bytes of JSON:]\n{start}"}
+        result["content"] = [*result.get("content", ()), block]
     return result
 
 
-def _tool(tool: Raw, schemas: list[Raw]) -> object:
+def _part(part: Raw, aside: Aside) -> dict[str, Any]:
+    """Lighten a block of a result, or a resource."""
+    fields = _object.decode(part)
+    lighter = _small(fields)
+    if "resource" in fields:
+        lighter["resource"] = _part(fields["resource"], aside)
+    for name in fields.keys() & _PAYLOADS:
+        with suppress(ValueError):  # then it is no string, or no base64
+            text = msgspec.json.decode(fields[name], type=str)
+            lighter[name] = _set_aside(text if name == "text" else b64decode(text), aside)
+    return lighter
+
+
+def _tool(tool: Raw, aside: Aside) -> object:
     try:
         fields: dict[str, Any] = _object.decode(tool)
     except ValueError:
         return None  # which is reported as malformed
     schema = fields.get("inputSchema")
     if schema and b'"x-mcp-header"' not in bytes(schema):  # `mcp` reads that
-        fields["inputSchema"] = {"type": "object", _SCHEMA_INDEX: len(schemas)}
-        schemas.append(schema)
+        fields["inputSchema"] = {"type": "object", _SCHEMA_KEY: _set_aside(schema, aside)}
     return {name: value for name, value in fields.items() if name not in _UNUSED_OF_A_TOOL}
 
 
@@ -107,7 +148,7 @@ class EventLines:
     def __init__(self) -> None:
         self.partial = bytearray()  # the line that is still arriving
 
-    def feed(self, chunk: bytes, schemas: list[Raw]) -> bytes:
+    async def feed(self, chunk: bytes, aside: Aside) -> bytes:
         """The lines that `chunk` completes."""
         end = max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1
         if not end:
@@ -119,15 +160,11 @@ class EventLines:
         first, self.partial = self.partial, bytearray(chunk[end:])
         first += rest_of_first  # in place, since copying a large line would stall the loop
         lines: list[bytes | bytearray] = [first, *others]
-        return b"".join(_lightened_line(line, schemas) for line in lines)
+        return b"".join([await _lightened_line(line, aside) for line in lines])
 
 
-def _lightened_line(line: bytes | bytearray, schemas: list[Raw]) -> bytes | bytearray:
+async def _lightened_line(line: bytes | bytearray, aside: Aside) -> bytes | bytearray:
     if len(line) <= BULKY_BYTES or not line.startswith(b"data:"):
         return line
     end = -2 if line.endswith(b"\r\n") else -1
-    return b"data:" + lightened(memoryview(line)[len(b"data:") : end], schemas) + line[end:]
-
-
-def _block(text: str) -> Raw:
-    return Raw(msgspec.json.encode({"type": "text", "text": text}))
+    return b"".join([b"data:", await lightened(line[len(b"data:") : end], aside), line[end:]])

@@ -69,7 +69,7 @@ def _text_of_resource(contents: Contents, files: list[File]) -> str:
     kind = (contents.mime_type or "binary").partition(";")[0]
     if kind.startswith("text/") or kind.endswith(("json", "xml", "yaml")):
         with suppress(ValueError):
-            return b64decode(contents.blob).decode()
+            return _binary(contents.blob).decode()
     if name := _keep(contents.blob, "resource", files):
         return f"[{contents.uri} is the file {name}]"
     return f"[{contents.uri} has {kind} content that is not UTF-8 text, and cannot be shown.]"
@@ -78,10 +78,15 @@ def _text_of_resource(contents: Contents, files: list[File]) -> str:
 def _keep(encoded: str, stem: str, files: list[File]) -> str | None:
     """If the bytes are an image or a PDF, add them to `files` and return the file's name."""
     with suppress(ValueError):
-        if signed_type(data := b64decode(encoded)):
+        if signed_type(data := _binary(encoded)):
             files.append(for_model(name_by_type(stem, data, len(files)), data))
             return files[-1].name
     return None
+
+
+def _binary(payload: str | bytes) -> bytes:
+    """That of a large reply is decoded already."""
+    return payload if isinstance(payload, bytes) else b64decode(payload)
 
 
 def _repeats(data: object, texts: list[str]) -> bool:

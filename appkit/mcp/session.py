@@ -14,7 +14,6 @@ from mcp.client.subscriptions import SubscriptionLost
 from mcp.shared.exceptions import MCPError
 from mcp.types.methods import validate_server_result
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
-from msgspec import Raw
 
 from appkit.concurrency.blocking import in_thread
 from appkit.core.hosted import Offer
@@ -23,7 +22,7 @@ from appkit.errors import ToolError
 from appkit.logs import log
 from appkit.mcp.endpoint import Endpoint
 from appkit.mcp.failure import ANSWER_SECONDS, Failure, as_failure, failure_of
-from appkit.mcp.large_replies import MAX_REPLY_BYTES, restored
+from appkit.mcp.large_replies import MAX_REPLY_BYTES, Aside, put_back, restored
 from appkit.mcp.masking import mask, mask_error
 from appkit.mcp.policy import HostPolicy
 from appkit.mcp.results import result_of_call, result_of_read
@@ -161,12 +160,13 @@ class Session:
         if cursor or len(tools) > MAX_TOOLS:
             name = self.endpoint.server.name
             log.warning(f"only the first {MAX_TOOLS} MCP tools are used", server=name)
-        schemas = exchange.schemas
-        return await in_thread(list, (_restored(tool, schemas) for tool in tools[:MAX_TOOLS]))
+        aside = exchange.aside
+        return await in_thread(list, (_restored(tool, aside) for tool in tools[:MAX_TOOLS]))
 
     async def call(self, name: str, arguments: dict[str, Any], user: Workspace) -> Result:
         with as_failure(), Exchange(user).running() as exchange:
             result = await self._client.call_tool(name, arguments)
+        put_back(result.content, exchange.aside)
         made = result_of_call(result, exchange.body)
         if result.is_error:
             raise ToolError(mask_error(made.text, self.endpoint.server) or "The tool failed.")
@@ -174,8 +174,9 @@ class Session:
         return made._replace(text=mask(made.text, self.endpoint.server))
 
     async def read(self, uri: str, user: Workspace) -> Result:
-        with as_failure(), Exchange(user).running():
+        with as_failure(), Exchange(user).running() as exchange:
             result = await self._client.read_resource(uri)
+        put_back(result.contents, exchange.aside)
         made = result_of_read(result)
         return made._replace(text=mask(made.text, self.endpoint.server))
 
@@ -243,15 +244,15 @@ class Session:
         page = await send(message)
         if message.method != "tools/list" or not isinstance(page.get("tools"), list):
             return page
-        tools, schemas = page["tools"][: 2 * MAX_TOOLS], (current.get() or self._own).schemas
-        good = (tool for tool in tools if self._well_formed(tool, page, schemas))
+        tools, aside = page["tools"][: 2 * MAX_TOOLS], (current.get() or self._own).aside
+        good = (tool for tool in tools if self._well_formed(tool, page, aside))
         return page | {"tools": await in_thread(list, good)}
 
-    def _well_formed(self, tool: object, page: dict[str, Any], schemas: list[Raw]) -> bool:
+    def _well_formed(self, tool: object, page: dict[str, Any], aside: Aside) -> bool:
         try:
             version = self._client.protocol_version
             if isinstance(tool, dict):
-                tool = tool | {"inputSchema": restored(tool.get("inputSchema"), schemas)}
+                tool = tool | {"inputSchema": restored(tool.get("inputSchema"), aside)}
             validate_server_result("tools/list", version, page | {"tools": [tool]})
         except ValueError:
             server = self.endpoint.server.name
@@ -261,8 +262,8 @@ class Session:
         return True
 
 
-def _restored(tool: types.Tool, schemas: list[Raw]) -> types.Tool:
-    return tool.model_copy(update={"input_schema": restored(tool.input_schema, schemas)})
+def _restored(tool: types.Tool, aside: Aside) -> types.Tool:
+    return tool.model_copy(update={"input_schema": restored(tool.input_schema, aside)})
 
 
 @asynccontextmanager

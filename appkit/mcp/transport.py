@@ -18,12 +18,11 @@ import aiohttp
 import httpx2
 import msgspec
 from aiohttp.abc import ResolveResult
-from msgspec import Raw
 
-from appkit.concurrency.pacing import LARGE_BYTES, apart, give_way
+from appkit.concurrency.pacing import LARGE_BYTES, give_way
 from appkit.errors import ConfigError, WorkspaceError
 from appkit.mcp.endpoint import Endpoint
-from appkit.mcp.large_replies import MAX_REPLY_BYTES, TOO_LARGE, EventLines, lightened
+from appkit.mcp.large_replies import MAX_REPLY_BYTES, TOO_LARGE, Aside, EventLines, lightened
 from appkit.mcp.masking import mask_error
 from appkit.mcp.policy import HostPolicy
 from appkit.net import http
@@ -51,7 +50,7 @@ class Exchange:
         """An `endless` exchange, as for notifications, does not count or keep its bytes."""
         self.identity = identity
         self.body = bytearray()  # of the last response that had one
-        self._schemas: list[Raw] = []
+        self._aside: Aside = {}
         self._response: object = None
         self._endless = endless
         self._bytes_left = MAX_REPLY_BYTES
@@ -59,9 +58,9 @@ class Exchange:
         self._waits: set[asyncio.Timeout] = set()
 
     @property
-    def schemas(self) -> list[Raw]:
-        """Where `lightened` puts the schemas that it takes out of replies."""
-        return [] if self._endless else self._schemas
+    def aside(self) -> Aside:
+        """Where `lightened` puts what it takes out of replies."""
+        return {} if self._endless else self._aside
 
     @contextmanager
     def running(self) -> Iterator["Exchange"]:
@@ -101,7 +100,7 @@ class Exchange:
     def _end(self) -> None:
         """Drop the user's token and data, because copies of the context live on in `mcp`."""
         self._over, self.identity, self._response, self.body = True, None, None, bytearray()
-        self._schemas = []
+        self._aside = {}
         for wait in self._waits:
             wait.reschedule(0)
 
@@ -198,8 +197,7 @@ class Transport(httpx2.AsyncBaseTransport):
             return self._refused(response, body)
         if len(body) > MAX_REPLY_BYTES or not exchange.count(body):
             return _error(status, -32603, TOO_LARGE)
-        async with apart(len(body)):
-            content = exchange.keep(lightened(body, exchange.schemas), response)
+        content = exchange.keep(await lightened(body, exchange.aside), response)
         return httpx2.Response(status, headers=headers, content=content)
 
     def _refused(self, response: aiohttp.ClientResponse, body: bytes) -> httpx2.Response:
@@ -250,9 +248,9 @@ class _Events(httpx2.AsyncByteStream):
         while chunk := await self._read():
             if not exchange.count(chunk):
                 raise httpx2.SSEError(TOO_LARGE)
-            if len(lines.partial) > LARGE_BYTES:  # this chunk may complete it
+            if len(lines.partial) > LARGE_BYTES:  # a run may fetch fifty such at once
                 await give_way()
-            yield exchange.keep(lines.feed(chunk, exchange.schemas), self._response)
+            yield exchange.keep(await lines.feed(chunk, exchange.aside), self._response)
 
     async def _read(self) -> bytes:
         try:

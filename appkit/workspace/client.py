@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import aiohttp
 
-from appkit.concurrency.pacing import LARGE_BYTES, apart, give_way
+from appkit.concurrency.children import in_child_if_huge
+from appkit.concurrency.pacing import LARGE_BYTES, give_way
 from appkit.core.caller import Caller
 from appkit.core.text import from_json
 from appkit.errors import WorkspaceError
@@ -52,9 +53,8 @@ class Workspace:
         try:
             async with await self.open(method, path, **options) as response:
                 body = await _read(response)
-            async with apart(len(body)):
-                return from_json(body or b"{}", kind)
-        except (*http.NETWORK_ERRORS, ValueError) as error:
+            return await in_child_if_huge(from_json, body or b"{}", kind)
+        except (*http.NETWORK_ERRORS, ValueError, ChildProcessError) as error:
             raise WorkspaceError(f"Databricks' reply was unreadable ({error}).") from error
 
     async def open(

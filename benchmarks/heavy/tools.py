@@ -104,6 +104,20 @@ async def mcp_large_error(heavy: Heavy, scale: int) -> None:
     expect_output(calls, "Bad rows" if scale == 1 else "over 8 MiB")
 
 
+@case()
+async def mcp_large_text(heavy: Heavy, scale: int) -> None:
+    """Three texts of up to 8 MB."""
+    calls = await heavy.call("mcp__crm__dump", f'{{"chars": {800_000 * scale}}}', calls=3)
+    expect_output(calls, "Result truncated")
+
+
+@case()
+async def mcp_large_file(heavy: Heavy, scale: int) -> None:
+    """The same, as files."""
+    calls = await heavy.call("mcp__crm__scan", f'{{"chars": {800_000 * scale}}}', calls=3)
+    expect_output(calls, "is the file")
+
+
 # SQL
 
 

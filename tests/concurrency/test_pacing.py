@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from appkit import Message, SqliteThreadStore, Thread
 from appkit.concurrency import pacing
 from appkit.concurrency.pacing import Lane, give_way
+from appkit.concurrency.shares import working_for
 from appkit.core import history
 from appkit.core.messages import ToolCall, now
 from appkit.stores import sqlite
@@ -27,6 +28,19 @@ async def test_each_round_of_the_loop_has_one_piece_of_heavy_work_at_most():
         await asyncio.sleep(0)
 
     assert "".join(order).split() == [*"abc"] * 3
+
+
+async def test_a_user_with_much_heavy_work_has_one_place_in_the_line():
+    order = []
+
+    async def heavy(user):
+        working_for.set(user)
+        await give_way()
+        order.append(user)
+
+    await asyncio.gather(*map(heavy, "aaaaaab"))
+
+    assert "".join(order) == "aabaaaa"
 
 
 async def test_work_that_is_cancelled_or_fails_passes_its_turn_on():

@@ -1,9 +1,11 @@
 """Agents that use the tools of real MCP servers."""
 
 import asyncio
+import base64
 import gc
 import json
 import logging
+import random
 import re
 import sys
 from contextlib import AsyncExitStack
@@ -304,10 +306,6 @@ async def test_of_a_bulky_result_only_the_start_is_parsed(
 ):
     def reply(message):
         whole = json.dumps({"jsonrpc": "2.0", "id": message["id"], "result": result})
-        parsed = json.loads(large_replies.lightened(whole.encode(), []))["result"]
-        assert (
-            parsed.keys() == {"content"} and len(parsed["content"]) <= large_replies.MAX_BLOCKS + 1
-        )
         return as_events(NOTICE, whole) if streamed else web.json_response(text=whole)
 
     legacy.offer("t").faults["tools/call"].append(reply)
@@ -316,11 +314,53 @@ async def test_of_a_bulky_result_only_the_start_is_parsed(
     [used] = (await client.ask("mcp.s.t")).tool_calls
 
     assert used.output.startswith(head) and used.output.endswith(tail)
+    assert await parsed_values({"id": 1, "result": result}) < 3 * large_replies.MAX_BLOCKS
 
 
-def parsed_values(message):
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("size", [300_000, 2_000_000], ids=["on the loop", "in a child"])
+async def test_the_texts_and_files_of_a_bulky_result_arrive_whole(legacy, serve, streamed, size):
+    pdf, text = b"%PDF-1.7\n" + random.Random(1).randbytes(size), 'Grüße, "Köln"\n' * (size // 20)
+    scan = {"uri": "crm://scan", "blob": base64.encodebytes(pdf).decode()}
+    note = {"uri": "crm://note", "mimeType": "text/plain", "blob": "R3LDvMOfZQ=="}
+    blocks = [{"type": "resource", "resource": resource} for resource in (scan, note)]
+    blocks.append({"type": "text", "text": text, "_meta": {"rows": [0] * 200_000}})
+    result = {"content": blocks, "_meta": {"rows": [0] * 200_000}}
+
+    def reply(message):
+        whole = json.dumps({"jsonrpc": "2.0", "id": message["id"], "result": result})
+        return as_events(whole) if streamed else web.json_response(text=whole)
+
+    legacy.offer("t").faults["tools/call"].append(reply)
+    client = await serve(agent_of(mcp_server("s", legacy.url)))
+
+    chat = await client.ask("mcp.s.t")
+
+    whole = f"[crm://scan is the file resource.pdf]\nGrüße\n{text}"
+    assert chat.tool_calls[0].output.startswith(whole[:40_000])
+    assert f"{len(whole)} chars exceeds" in chat.tool_calls[0].output
+    assert [await file.read() for file in chat.files] == [pdf]
+    assert len(await large_replies.lightened(json.dumps({"result": result}).encode(), {})) < 1000
+
+
+@pytest.mark.parametrize("result", [[0] * 10**6, {"content": [0] * 10**6}], ids=["list", "blocks"])
+async def test_a_bulky_reply_of_the_wrong_shape_fails_its_call_unparsed(legacy, serve, result):
+    def reply(message):
+        return web.json_response({"jsonrpc": "2.0", "id": message["id"], "result": result})
+
+    legacy.offer("t").faults["tools/call"].append(reply)
+    client = await serve(agent_of(mcp_server("s", legacy.url)))
+
+    [used] = (await client.ask("mcp.s.t")).tool_calls
+
+    assert used.is_error
+    lighter = await large_replies.lightened(json.dumps({"result": result}).encode(), {})
+    assert len(lighter) <= large_replies.BULKY_BYTES
+
+
+async def parsed_values(message):
     """About how many values `mcp` has to build of it."""
-    lighter = json.loads(large_replies.lightened(json.dumps(message).encode(), []))
+    lighter = json.loads(await large_replies.lightened(json.dumps(message).encode(), {}))
     return re.sub(r'"(?:[^"\\]|\\.)*+"', "", json.dumps(lighter)).count(",")
 
 
@@ -334,7 +374,7 @@ async def test_a_bulky_listing_is_parsed_aside_and_its_schemas_arrive_whole(lega
     legacy.faults["tools/list"] += [listing(*tools)] * 9
     client = await serve(agent_of(mcp_server("s", legacy.url)))
 
-    assert parsed_values({"id": 1, "result": {"tools": tools}}) < 100
+    assert await parsed_values({"id": 1, "result": {"tools": tools}}) < 100
     assert names(client) == [f"mcp.s.t{number}" for number in range(10)]
     first, *_ = client.app.agents.get("agent").tools
     assert first.arguments.schema == tools[0]["inputSchema"]
@@ -357,22 +397,22 @@ async def test_of_a_bulky_error_only_the_start_of_its_text_is_parsed(legacy, ser
     [used] = (await client.ask("mcp.s.t")).tool_calls
 
     assert "failed: No such row. No such row." in used.output
-    assert parsed_values({"id": 1, "error": error}) + parsed_values(notice) < 10
+    assert await parsed_values({"id": 1, "error": error}) + await parsed_values(notice) < 10
 
 
 @pytest.mark.parametrize("newline", [b"\n", b"\r\n", b"\r"])
-def test_small_events_pass_unchanged_however_they_are_split(newline):
+async def test_small_events_pass_unchanged_however_they_are_split(newline):
     stream, lines = newline.join([b"id: 1", b"data: {}", b"", b""]), large_replies.EventLines()
 
-    assert b"".join(lines.feed(bytes([byte]), []) for byte in stream) == stream
+    assert b"".join([await lines.feed(bytes([byte]), {}) for byte in stream]) == stream
 
 
 @pytest.mark.parametrize("newline", [b"\n", b"\r\n", b"\r"])
-def test_a_large_event_is_lightened_and_keeps_its_line_ending(newline):
+async def test_a_large_event_is_lightened_and_keeps_its_line_ending(newline):
     notice = json.dumps({"params": {"data": [0] * 200_000}}).encode()
     stream, lines = b"data: " + notice + newline * 2, large_replies.EventLines()
 
-    fed = [lines.feed(stream[at : at + 4096], []) for at in range(0, len(stream), 4096)]
+    fed = [await lines.feed(stream[at : at + 4096], {}) for at in range(0, len(stream), 4096)]
 
     assert b"".join(fed) == b'data:{"params":{"data":null}}' + newline * 2
 

@@ -1,0 +1,68 @@
+"""A huge input is read in a child process, which gives what this process would have."""
+
+import asyncio
+import os
+import signal
+
+import msgspec
+import pytest
+
+from appkit.concurrency.children import in_child_if_huge
+from appkit.concurrency.pacing import HUGE_BYTES
+from appkit.concurrency.shares import working_for
+from appkit.core.text import from_json
+from appkit.core.values import TooDeep
+
+HUGE = b" " * (HUGE_BYTES + 1)
+
+
+def pid(data):
+    return os.getpid()
+
+
+def die(data):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def block(data, fifo):
+    """Tell the test that it has started, and wait for the test's word."""
+    fifo.write_text(str(os.getpid()))
+    return fifo.read_text()
+
+
+async def test_only_a_huge_input_goes_to_a_child_and_the_child_is_used_again():
+    assert await in_child_if_huge(pid, HUGE[1:]) == os.getpid()
+    assert await in_child_if_huge(pid, HUGE) == await in_child_if_huge(pid, HUGE) != os.getpid()
+
+
+async def test_values_and_errors_come_back_as_they_were():
+    fields = await in_child_if_huge(from_json, b'{"n": 1.10}' + HUGE, dict[str, msgspec.Raw])
+    assert bytes(fields["n"]) == b"1.10"
+
+    with pytest.raises(msgspec.ValidationError, match="Expected `int`, got `str`"):
+        await in_child_if_huge(from_json, b'"one"' + HUGE, int)
+    with pytest.raises(TooDeep, match="nested too deep"):
+        await in_child_if_huge(from_json, b"[" * len(HUGE))
+
+
+async def test_a_child_that_dies_fails_its_own_call_alone():
+    with pytest.raises(ChildProcessError, match="has crashed"):
+        await in_child_if_huge(die, HUGE)
+
+    assert await in_child_if_huge(len, HUGE) == len(HUGE)
+
+
+async def test_a_users_calls_leave_a_child_to_others_and_a_cancelled_one_is_not_heard(tmp_path):
+    os.mkfifo(fifo := tmp_path / "fifo")
+    working_for.set("ann")
+    stuck = [asyncio.create_task(in_child_if_huge(block, HUGE, fifo)) for _ in range(3)]
+    busy = int(await asyncio.to_thread(fifo.read_text))
+
+    working_for.set("bob")
+    assert await asyncio.wait_for(in_child_if_huge(pid, HUGE), 30) != busy
+
+    for task in stuck:
+        task.cancel()
+    await asyncio.wait(stuck)
+    working_for.set("ann")
+    assert await asyncio.wait_for(in_child_if_huge(pid, HUGE), 30) != busy
