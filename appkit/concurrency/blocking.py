@@ -37,5 +37,8 @@ async def in_thread(
         with suppress(RuntimeError):  # the loop has closed
             loop.call_soon_threadsafe(deliver, *outcome)
 
-    threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True).start()
+    try:
+        threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True).start()
+    except RuntimeError as error:  # the system has no thread to spare
+        deliver(result.set_exception, error)
     return await result

@@ -12,6 +12,7 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Sized
 from contextlib import asynccontextmanager
+from functools import cache
 from time import perf_counter, thread_time
 from typing import TypeVar
 from weakref import WeakValueDictionary
@@ -32,6 +33,7 @@ REST_FACTOR, MAX_REST_SECONDS = 3, 0.05
 BURST_SECONDS = 0.002  # of small pieces of work, which the loop takes with no rest
 STAGGER_SECONDS = 0.003
 BACK_OFF_SECONDS = 0.25
+STUCK_SECONDS = 10
 
 _turns: WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakValueDictionary()
 _in_line, _threads, _starting = UserSemaphores(1), UserSemaphores(1), UserSemaphores(1)
@@ -96,9 +98,10 @@ async def at_once_unless_crowded(function: Callable[..., T], *arguments: object)
 async def off_loop(function: Callable[..., T], *arguments: object) -> T:
     """Call Python code that takes long.
 
-    A busy thread still slows the loop. So each user has one, which rests after each call.
+    A busy thread still slows the loop. So each user has one, which rests after each call. It cannot
+    be stopped, and so keeps its turn if the caller is cancelled, unless it seems to be stuck.
     """
-    spent = 0.0
+    loop, turn, spent = asyncio.get_running_loop(), _threads.of(working_for.get()), 0.0
 
     def timed() -> T:
         nonlocal spent
@@ -107,11 +110,16 @@ async def off_loop(function: Callable[..., T], *arguments: object) -> T:
         finally:
             spent = thread_time()  # all of it, since the thread is new
 
-    await (turn := _threads.of(working_for.get())).acquire()
+    @cache  # so that it acts only once
+    def pass_on() -> None:
+        loop.call_later(rest_for(spent), turn.release)
+
+    await turn.acquire()
     try:
-        return await in_thread(timed)
-    finally:
-        asyncio.get_running_loop().call_later(rest_for(spent), turn.release)
+        return await in_thread(timed, on_exit=pass_on)
+    except asyncio.CancelledError:
+        loop.call_later(STUCK_SECONDS, pass_on)
+        raise
 
 
 async def off_loop_if_long(chars: int, function: Callable[..., T], *arguments: object) -> T:

@@ -1,9 +1,10 @@
 """Each user's share of what all users draw on, so that no one user can take all of it."""
 
 import asyncio
+import threading
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
 from weakref import WeakValueDictionary
@@ -54,6 +55,19 @@ class Shares:
             self._asking[user_id] -= 1
             if not self._asking[user_id]:
                 del self._asking[user_id]
+
+
+class FairLock:
+    """A lock for threads, at which nobody waits behind more than one thread of another user's."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._users: WeakValueDictionary[str, threading.RLock] = WeakValueDictionary()
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        with self._users.setdefault(working_for.get(), threading.RLock()), self._lock:
+            yield
 
 
 class Workers:

@@ -66,6 +66,12 @@ async def wide_frame(heavy: Heavy, scale: int) -> None:
     expect_output(await heavy.call("frame", f'{{"columns": {5000 * scale}}}'), "Result truncated")
 
 
+@case()
+async def many_charts(heavy: Heavy, scale: int) -> None:
+    """The first one loads matplotlib."""
+    expect_output(await heavy.call("chart", '{"points": 1000}', calls=3 * scale), "drawn")
+
+
 @case(TOOL_TIMEOUT_MS="500")
 async def stuck_threads(heavy: Heavy, scale: int) -> None:
     for _ in range(scale):

@@ -2,12 +2,13 @@
 
 import asyncio
 import sqlite3
+import threading
 
 from msgspec.structs import replace
 
 from appkit import Message, SqliteThreadStore, Thread
 from appkit.concurrency import pacing
-from appkit.concurrency.pacing import Lane, give_way
+from appkit.concurrency.pacing import Lane, give_way, off_loop
 from appkit.concurrency.shares import working_for
 from appkit.core import history
 from appkit.core.messages import ToolCall, now
@@ -55,6 +56,40 @@ async def test_work_that_is_cancelled_or_fails_passes_its_turn_on():
     await asyncio.wait_for(give_way(), 5)
 
     assert isinstance(failing.exception(), ValueError) and waiting.cancelled()
+
+
+async def test_a_users_thread_keeps_its_turn_when_its_caller_is_cancelled():
+    started, may_end, order = threading.Event(), threading.Event(), []
+
+    def slow():
+        started.set()
+        may_end.wait()
+        order.append("abandoned")
+
+    working_for.set("ann")
+    abandoned = asyncio.create_task(off_loop(slow))
+    await asyncio.to_thread(started.wait)
+    abandoned.cancel()
+    following = asyncio.create_task(off_loop(order.append, "ann"))
+    working_for.set("bob")
+    for _ in range(3):
+        await off_loop(order.append, "bob")
+    may_end.set()
+    await following
+
+    assert order == ["bob", "bob", "bob", "abandoned", "ann"]
+
+
+async def test_a_stuck_thread_does_not_lock_its_user_out(monkeypatch):
+    monkeypatch.setattr(pacing, "STUCK_SECONDS", 0)
+    started, may_end = threading.Event(), threading.Event()
+    stuck = asyncio.create_task(off_loop(lambda: (started.set(), may_end.wait())))
+    await asyncio.to_thread(started.wait)
+
+    stuck.cancel()
+
+    assert await asyncio.wait_for(off_loop(len, "abc"), 30) == 3
+    may_end.set()
 
 
 async def test_a_lane_is_free_at_once_after_lone_work_and_rests_in_a_crowd():

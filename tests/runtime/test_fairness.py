@@ -10,7 +10,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from appkit import Limits, MemoryThreadStore, tool
+from appkit import Hooks, Limits, MemoryThreadStore, tool
 from appkit.client import ApiError
 from appkit.concurrency import shares
 from appkit.runtime import admission, converting
@@ -28,6 +28,25 @@ async def raw(client, data):
         return await reader.read(1000)
     finally:
         writer.close()
+
+
+async def test_heavy_work_of_a_request_or_a_run_takes_its_own_users_turn(serve):
+    turns = []
+
+    class Watch(Hooks):
+        async def on_message(self, ctx, text):
+            turns.append(shares.working_for.get())
+            return text
+
+    def reply(request):  # an adapter is not told whose request it has
+        turns.append(shares.working_for.get())
+        return "Hi"
+
+    client = await serve(agent(reply, reply), hooks=[Watch()])
+    for user in "ann", "bob":
+        await client.as_user(user).ask("Hello")
+
+    assert turns == ["ann", "ann", "bob", "bob"]
 
 
 @pytest.mark.parametrize("own_store", [False, True])

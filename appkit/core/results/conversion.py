@@ -2,13 +2,13 @@
 
 import io
 import sys
-import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from appkit.concurrency.shares import FairLock
 from appkit.core.files import File, Recipe, signed_type, with_suffix
 from appkit.core.results.sources import Document, Documents
 from appkit.core.results.tables import (
@@ -38,7 +38,7 @@ MAX_SIDE_PIXELS = 6000
 
 Bytes = bytes | bytearray | memoryview | io.BytesIO
 
-matplotlib_lock = threading.RLock()  # all figures share its fonts and its caches
+matplotlib_lock = FairLock()  # all figures share its fonts and its caches
 
 
 class Result(NamedTuple):
@@ -188,7 +188,7 @@ def png_of(picture: Any) -> bytes:
         fits = picture.mode in ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
         (picture if fits else picture.convert("RGBA")).save(file, "PNG")
         return file.getvalue()
-    with matplotlib_lock:
+    with matplotlib_lock.held():
         dpi = min(DOTS_PER_INCH, MAX_SIDE_PIXELS / max(figure.get_size_inches()))
         try:
             # Without a layout, long labels would run off the edge.

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from appkit.concurrency.blocking import in_thread
-from appkit.concurrency.shares import UserSemaphores
+from appkit.concurrency.pacing import off_loop
 from appkit.core.definition import check_type
 from appkit.core.files import File
 from appkit.core.messages import Message
@@ -28,9 +28,6 @@ from appkit.plugins.charts.data import (
 NO_FONT = (
     "The server has no font for some of its characters, which are drawn as boxes. Tell the user."
 )
-
-# matplotlib draws one chart at a time, and nobody waits behind more than one of another user's.
-_turns = UserSemaphores(1)
 
 
 def is_installed() -> bool:
@@ -85,8 +82,7 @@ class Charts(Plugin):
             y_label: In place of the name of y. Give the unit.
         """
         request = ChartRequest(kind, x, [*dict.fromkeys(y)], by, stacked, title, x_label, y_label)
-        async with _turns.of(ctx.user_id):
-            return await in_thread(self._draw, request, result, ctx.earlier_results())
+        return await off_loop(self._draw, request, result, ctx.earlier_results())
 
     def png(
         self, table: object, kind: ChartKind, x: str, y: str | Sequence[str] = (), **options: Any

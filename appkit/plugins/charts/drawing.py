@@ -51,7 +51,7 @@ def draw(chart: Chart, fonts: Sequence[Path]) -> tuple[bytes, bool]:
     texts = [chart.title, chart.x_label, chart.y_label, *chart.notes]
     for series in chart.series:
         texts += [series.name, *(series.x if chart.scale == "category" else ())]
-    with matplotlib_lock:
+    with matplotlib_lock.held():
         families, missing = _families_for("".join(_line(t, 200) for t in {*texts}), fonts)
         figure = _Drawing(chart, missing).figure
         for text in figure.findobj(Text):  # a price such as $5 is no formula

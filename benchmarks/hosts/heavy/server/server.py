@@ -16,6 +16,7 @@ from appkit import (
     Analytics,
     Approval,
     ApprovalPolicy,
+    Charts,
     Documents,
     Genie,
     Hooks,
@@ -24,6 +25,7 @@ from appkit import (
     McpPolicy,
     RunContext,
     Server,
+    ToolContext,
     create_agent,
     create_app,
     mcp_server,
@@ -101,6 +103,13 @@ async def total(lines: list[Line]) -> int:
     return sum(line.count for line in lines)
 
 
+@tool(effect="read")
+def chart(points: int, ctx: ToolContext) -> str:
+    rows = [{"x": n, "y": n % 7} for n in range(points)]
+    ctx.attach("chart.png", Charts().png(rows, "line", x="x", y="y"))
+    return "drawn"
+
+
 class Redaction(Hooks):
     async def on_message(self, ctx: RunContext, text: str) -> str:
         return text.replace("secret", "***")
@@ -126,6 +135,7 @@ tools = [
     search,
     search_in_thread,
     total,
+    chart,
     stuck,
 ]
 if url := os.environ.get("MCP_URL"):
