@@ -50,7 +50,8 @@ class Metrics:
             self._counts["tokens", agent, "input"] += outcome.usage.input_tokens
             self._counts["tokens", agent, "output"] += outcome.usage.output_tokens
         elif isinstance(event, ToolReturned):
-            self._counts["tool_calls", agent, "error" if event.is_error else "ok"] += 1
+            status = "error" if event.is_error else event.disposition or "ok"
+            self._counts["tool_calls", agent, status] += 1
         elif isinstance(event, ApprovalResolved):
             self._counts["approvals", event.decision] += 1
 

@@ -4,7 +4,7 @@ import asyncio
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from appkit import create_agent, tool
+from appkit import ApprovalPolicy, create_agent, tool
 from appkit.core.messages import Usage
 from appkit.core.model import Finish
 from appkit.errors import ModelError
@@ -52,12 +52,23 @@ async def test_it_counts_endings_tokens_tool_calls_and_approvals(serve, http):
         ("runs_total", "agent", "", "failed"): 1,
         ("tokens_total", "agent", "input"): 7,
         ("tokens_total", "agent", "output"): 2,
-        ("tool_calls_total", "agent", "ok"): 2,  # a denial is an answer, not an error
+        ("tool_calls_total", "agent", "ok"): 1,
+        ("tool_calls_total", "agent", "denied"): 1,
         ("tool_calls_total", "agent", "error"): 1,
         ("approvals_total", "approve"): 1,
         ("approvals_total", "deny"): 1,
         ("time_to_first_token_seconds_count",): 1,
     }
+
+
+async def test_a_call_whose_approval_expired_is_not_counted_as_ok(serve, http):
+    client = await serve(agent(call("save"), "Late."), approval=ApprovalPolicy(timeout_ms=1))
+    async for _ in await client.chat("Save"):
+        pass
+
+    values = await scrape(http, client)
+
+    assert [key[2] for key in values if key[0] == "tool_calls_total"] == ["expired"]
 
 
 async def test_a_run_is_live_until_it_is_cancelled(serve, http):
