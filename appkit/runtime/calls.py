@@ -58,14 +58,15 @@ class OuterRun:
 calling: ContextVar[OuterRun | None] = ContextVar("calling", default=None)
 
 
-def parsed(context: JobContext, tool: Tool, args: dict[str, Any]) -> dict[str, Any]:
+def parsed(
+    context: JobContext, tool: Tool, args: dict[str, Any], is_screened: bool = False
+) -> dict[str, Any]:
     """Return the function's keyword arguments. Raises `ToolError` if `args` are not valid."""
     try:
         return tool.arguments.parse(to_json(args))
     except Exception as error:  # a validator of the user's may raise anything
-        problem = (
-            str(error) if isinstance(error, InvalidArguments) else _error_text(context, tool, error)
-        )
+        is_ours = isinstance(error, InvalidArguments)
+        problem = str(error) if is_ours else _error_text(context, tool, error, is_screened)
         raise ToolError(f"Invalid arguments for {tool.name}: {problem}") from None
 
 
@@ -139,7 +140,7 @@ class ToolJob(Job):
         will_run_again = error and self.given_up == "handed_over" and not self._call.began
         if self._output is not None:  # then only its files failed, which is for the log
             if isinstance(error, Exception):
-                _error_text(self.context, self._tool, error)
+                self._error_text(error)
             error = None
         output, disposition = self._fate(error)
         output = self._shown(output) if error else output
@@ -158,14 +159,14 @@ class ToolJob(Job):
         if self._tool.gated and args != self._call.args:
             raise ToolError("A hook cannot change the arguments of a call that passes the gate.")
         size = self._caller.user_id, self._call.chars
-        arguments = await off_loop_if_long(*size, parsed, self.context, self._tool, args)
+        arguments = await off_loop_if_long(*size, parsed, self.context, self._tool, args, True)
         if self._was_called and self._call.began:
             raise ToolError("A hook cannot repeat a call that may write.")
         self._was_called = True
         try:
             return await self._invoke(arguments)
         except Exception as error:  # so that a hook has only `ToolError` to catch and to screen
-            raise ToolError(_error_text(self.context, self._tool, error)) from None
+            raise ToolError(self._error_text(error)) from None
 
     async def _invoke(self, arguments: dict[str, Any]) -> str:
         function, workers = self._tool.function, self.context.services.workers
@@ -231,6 +232,9 @@ class ToolJob(Job):
             return value
         return result_text(value, self._caller.without_token)
 
+    def _error_text(self, error: BaseException) -> str:
+        return _error_text(self.context, self._tool, error, is_screened=bool(self._hooks))
+
     def _start(self) -> None:
         self._started, self.outlasts_stop = True, self._tool.gated and bool(self._call.began)
 
@@ -243,7 +247,7 @@ class ToolJob(Job):
         if self._returned is not None:  # and then a hook refused, failed or was stopped
             return WITHHELD if cancelled else f"{WITHHELD} {text_of(error)}", "ok"
         if not cancelled and (self._started or self._hooks):
-            told = _error_text(self.context, self._tool, error)
+            told = self._error_text(error)
             if self._started and self._raised is None and may_write and self._hooks:
                 return f"{told} {OUTCOME_UNKNOWN}", "unknown"  # a hook gave up waiting for it
             return told, "unknown" if in_doubt else "error" if self._started else "not_run"
@@ -257,9 +261,8 @@ class ToolJob(Job):
         return (OUTCOME_UNKNOWN, "unknown") if may_write else (CANCELLED, "cancelled")
 
 
-def _error_text(context: JobContext, tool: Tool, error: BaseException) -> str:
+def _error_text(context: JobContext, tool: Tool, error: BaseException, is_screened: bool) -> str:
     if isinstance(error, ToolError | HookFailed | Refused):
         return text_of(error)
-    return report(
-        error, "a tool raised", context.services.production, context.caller, tool=tool.name
-    )
+    production = context.services.production
+    return report(error, "a tool raised", production, context.caller, is_screened, tool=tool.name)

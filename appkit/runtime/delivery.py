@@ -17,7 +17,7 @@ from appkit.concurrency.blocking import in_thread
 from appkit.concurrency.pacing import off_loop
 from appkit.concurrency.shares import UserSemaphores
 from appkit.core.files import File, Recipe
-from appkit.core.hooks import screen_rows
+from appkit.core.hooks import overriding, screen_rows
 from appkit.core.messages import FileRef, Message
 from appkit.core.results.conversion import MAX_FILES_PER_CALL, Result
 from appkit.core.results.sources import documents_in, for_trace, numbered, source_of, sources_in
@@ -144,7 +144,10 @@ class Delivery:
             if isinstance(error, AppKitError):
                 why = text_of(error)
             else:
-                why = report(error, "a file was lost", context.services.production, context.caller)
+                # The hooks have run, so none could screen the exception's text in the note either.
+                hooks = overriding(context.hooks_of(self._call.conversation_id), "around_tool")
+                is_terse = context.services.production or bool(hooks)
+                why = report(error, "a file was lost", is_terse, context.caller, bool(hooks))
             self._notes.append(f"The tool ran, but its file '{name}' could not be saved. {why}")
             return False
         return True

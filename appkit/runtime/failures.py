@@ -19,11 +19,15 @@ def report(
     what: str,
     production: bool,
     caller: Caller | None = None,
+    is_screened: bool = False,
     **context: object,
 ) -> str:
-    """Log an exception that nobody expected. In production, callers do not get its text."""
+    """Log an exception that nobody expected. In production, callers do not get its text.
+
+    Nor does the log if the text `is_screened`: a hook may be about to remove something from it.
+    """
     reference = secrets.token_hex(4)
-    trace = "".join(traceback.format_exception(error)).rstrip()
+    trace = _place(error) if is_screened else "".join(traceback.format_exception(error)).rstrip()
     trace = caller.without_token(trace) if caller else trace
     log.error(what, reference=reference, exception=well_formed(trace), **context)
     name = type(error).__name__
@@ -35,10 +39,14 @@ def report(
 def report_hook(error: Exception) -> HookFailed:
     """Log a hook's exception without its text, which may quote what the hook was to remove."""
     reference, name = secrets.token_hex(4), type(error).__name__
-    place = "".join(traceback.format_tb(error.__traceback__))
-    log.error("a hook raised", reference=reference, exception=f"{place}{name}")
+    log.error("a hook raised", reference=reference, exception=_place(error))
     text = str(error) if isinstance(error, AppKitError) else f"{name} (log reference {reference})"
     return HookFailed(f"A hook failed: {text}")
+
+
+def _place(error: BaseException) -> str:
+    """Say where an exception was raised, and its type."""
+    return "".join(traceback.format_tb(error.__traceback__)) + type(error).__name__
 
 
 def text_of(error: BaseException) -> str:

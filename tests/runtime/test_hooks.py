@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from appkit import Finish, Hooks, Refused, ToolContext, create_agent, run_agent, tool
+from appkit import Finish, Hooks, Refused, ToolContext, ToolError, create_agent, run_agent, tool
 from appkit.client import ApiError
 from appkit.core.events import Text
 from appkit.testing import call
@@ -251,6 +251,44 @@ async def test_a_call_that_a_hook_does_not_pass_does_not_run(company, refunds, l
     assert (refunds.paid, chat.tool_calls[0].is_error, chat.text) == ([], True, "Sorry.")
     assert told in outputs(chat)[0]
     assert CARD not in f"{chat.events}{logs}"
+
+
+class RedactErrors(Hooks):
+    async def around_tool(self, ctx, name, args, call):
+        try:
+            return await call(args)
+        except ToolError as error:
+            raise ToolError(str(error).replace(CARD, "[card]")) from None
+
+
+@tool(effect="read")
+def charge() -> str:
+    try:
+        raise KeyError(CARD)
+    except KeyError as error:
+        raise ValueError(f"{CARD} is blocked") from error
+
+
+async def test_a_tool_s_exception_reaches_no_log_or_trace_past_a_hook(serve, logs, experiment):
+    client = await serve(agent(call("charge"), "Sorry.", tools=[charge], hooks=[RedactErrors()]))
+
+    chat = await client.ask("Go")
+
+    assert outputs(chat) == ["ValueError: [card] is blocked"]
+    [logged] = [entry["exception"] for entry in logs if entry["event"] == "a tool raised"]
+    assert re.search(r"in charge\n.*ValueError$", logged, re.DOTALL)
+    trace = (await experiment.trace(chat.trace_id)).to_json()
+    assert "[card] is blocked" in trace
+    assert CARD not in f"{logs}{trace}"
+
+
+async def test_a_tool_s_exception_is_logged_whole_where_no_hook_wraps_the_tool(serve, logs):
+    clerk = agent(hooks=[RedactErrors()])
+    client = await serve(agent(call("charge"), "Sorry.", tools=[charge], agents={"clerk": clerk}))
+
+    await client.ask("Go")
+
+    assert f"ValueError: {CARD} is blocked" in str(logs)
 
 
 async def test_a_hook_that_forgets_to_return_the_text_fails_closed(serve):
