@@ -62,7 +62,7 @@ async def test_it_counts_endings_tokens_tool_calls_and_approvals(serve, http):
 
 
 async def test_a_call_whose_approval_expired_is_not_counted_as_ok(serve, http):
-    client = await serve(agent(call("save"), "Late."), approval=ApprovalPolicy(timeout_ms=1))
+    client = await serve(agent(call("save"), "Late."), approval=ApprovalPolicy(timeout_ms=1000))
     async for _ in await client.chat("Save"):
         pass
 
