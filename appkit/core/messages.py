@@ -136,6 +136,7 @@ class FileRef(Record, frozen=True):
     media_type: str
     size: int | None = None  # None for a table that is fetched when it is downloaded
     for_model: bool = False  # on a tool's result: the model sees it, and not just its name
+    needs_encoding: bool = False  # a text that is neither UTF-8 nor UTF-16
 
 
 class Source(Record, frozen=True):

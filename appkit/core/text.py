@@ -110,14 +110,19 @@ async def collect(items: AsyncIterable[object]) -> list[object]:
     return collected
 
 
-def file_text(name: str, data: bytes, encoding: str, *, whole: bool = True) -> str:
-    """The text of a file, or of its start, for a tool that takes `encoding`. It blocks."""
+def check_encoding(encoding: str) -> None:
+    """Refuse a tool's `encoding` if text cannot be read in it. It blocks, to import the codec."""
     try:
         "".encode(encoding)  # fails for the codecs that are not for text, such as zlib
         if codecs.lookup(encoding).name in ("idna", "punycode"):  # which take quadratic time
             raise LookupError
     except (LookupError, ValueError):
         raise ToolError(f"There is no encoding '{encoding}'. Try utf-8 or windows-1252.") from None
+
+
+def file_text(name: str, data: bytes, encoding: str, *, whole: bool = True) -> str:
+    """The text of a file, or of its start, for a tool that takes `encoding`. It blocks."""
+    check_encoding(encoding)
     try:
         decode = codecs.getincrementaldecoder(encoding)().decode
         pieces = (data[at : at + DECODED_BYTES] for at in range(0, len(data), DECODED_BYTES))

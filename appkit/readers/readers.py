@@ -51,6 +51,7 @@ class Read(Struct, frozen=True, tag=True):
     page: int = 1
     offset: int = 0
     find: str = ""
+    encoding: str = ""  # of plain text. Without it, UTF-8 or UTF-16
 
 
 class Check(Struct, frozen=True, tag=True):
@@ -74,7 +75,7 @@ class Excerpt(Struct, frozen=True, tag=True):
     passages: list[Passage]
     rest: tuple[int, int] | None  # the page and the offset at which it goes on
     length: int  # in pages for a PDF, and else in characters
-    is_garbled: bool = False
+    is_garbled: bool = False  # some of the file's bytes are not valid in its encoding
 
 
 class Unreadable(Struct, frozen=True, tag=True):
@@ -173,11 +174,15 @@ def _unpacked(file: IO[bytes]) -> Unreadable | None:
 
 
 def _text(file: IO[bytes], task: Read) -> Excerpt:
-    encoding = json.detect_encoding(file.read(4))  # UTF-8 or UTF-16
-    file.seek(0)
     data = file.read()
-    text = io.TextIOWrapper(io.BytesIO(data), encoding, "replace").read()
-    is_garbled = text.count("\ufffd") > data.count("\ufffd".encode())  # beyond those that it had
+    encoding = task.encoding or json.detect_encoding(data[:4])
+    try:
+        text, is_garbled = data.decode(encoding), False
+    except UnicodeError:
+        text, is_garbled = data.decode(encoding, "replace"), True
+    if task.encoding:  # some, such as UTF-7, can give half of a surrogate pair
+        text = text.encode(errors="replace").decode().removeprefix("\ufeff")
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
     return Excerpt(*_passages(lambda _: text, 1, task), len(text), is_garbled)
 
 

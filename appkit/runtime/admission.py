@@ -51,6 +51,7 @@ from appkit.runtime.log import Log
 from appkit.runtime.recorder import result_message
 from appkit.runtime.steps import closing_results
 from appkit.runtime.turn import Services, Turn
+from appkit.runtime.uploads import with_encodings_checked
 from appkit.stores.lease import Claim, Lease, LedgerEntry
 from appkit.stores.ledger import Ledger
 
@@ -86,6 +87,9 @@ async def admit(
         await extras.check(agent, turn.caller.user_id, turn.inputs, turn.output, turn.tools)
     if services.hooks or agent.definition.hooks:
         turn = await _screened(turn, agent, services, turn.thread_id or entry.thread_id)
+    if turn.files:
+        checked = await with_encodings_checked(caller.user_id, turn.messages, turn.files)
+        turn = replace(turn, messages=checked)
     instructions, stop = turn.instructions, None
     if turn.skill:  # read now, while the run has its user's token
         try:

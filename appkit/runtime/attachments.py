@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from appkit.concurrency.blocking import in_thread
 from appkit.concurrency.pacing import give_way
 from appkit.core.events import Notice
 from appkit.core.files import IMAGES, MAX_FILE_BYTES, PDF, Attachment, File, FileGone, is_text
 from appkit.core.messages import FileRef, Message
 from appkit.core.model import ModelRequest
-from appkit.core.text import to_json
+from appkit.core.text import check_encoding, to_json
 from appkit.core.tools import Screen, ToolContext, tool
 from appkit.errors import HookFailed, Refused, ToolError, available
 from appkit.models import media
@@ -61,7 +62,9 @@ def needs_read_tool(messages: Sequence[Message]) -> bool:
     rooms = [(recent[at].files, share.chars) for at, share in _shares(recent)]
     rooms += [(message.files, OLD_CHARS) for message in old if message.files]
     return any(
-        ref.media_type == PDF or ((ref.size or 0) > chars and is_text(ref.media_type))
+        ref.media_type == PDF
+        or ref.needs_encoding
+        or ((ref.size or 0) > chars and is_text(ref.media_type))
         for refs, chars in rooms
         for ref in refs
     )
@@ -139,7 +142,8 @@ class _Describer:
         if isinstance(excerpt, Unreadable):
             return self._failed(file.ref, excerpt.problem)
         assert isinstance(excerpt, Excerpt)
-        if excerpt.is_garbled:
+        can_read_on = self._can_read_on and is_users
+        if excerpt.is_garbled and not can_read_on:
             self._warnings.append(
                 f"'{file.name}' is not saved as UTF-8, so the model cannot read some of its "
                 "letters. In Excel, save it as CSV UTF-8."
@@ -147,7 +151,7 @@ class _Describer:
         excerpt, screen = _shortened(excerpt, share.chars), self._screen if is_users else None
         written = _text_of(file, excerpt)
         shown = await screen(written) if screen else written
-        text = _quoted(file, excerpt, shown, self._can_read_on and is_users)
+        text = _quoted(file, excerpt, shown, can_read_on)
         if file.media_type != PDF or not share.is_recent or file.id in self.attachments:
             return text
         fits = excerpt.length <= MAX_PDF_PAGES and (file.size or 0) <= self._room
@@ -201,25 +205,32 @@ def _text_of(file: File, excerpt: Excerpt) -> str:
     return "\n".join(f"[Page {p.page}]\n" * is_pdf + p.text for p in excerpt.passages)
 
 
-def _quoted(file: File, excerpt: Excerpt, text: str, can_read_on: bool) -> str:
+def _quoted(file: File, excerpt: Excerpt, text: str, can_read_on: bool, encoding: str = "") -> str:
     is_pdf = file.media_type == PDF
     # Otherwise a file could close its own quotation, and what follows would pass for the user's.
     text = text.replace("</attachment", "<\\/attachment").removesuffix("\n")
     length = f'{"pages" if is_pdf else "characters"}="{excerpt.length}"'
     lines = [f"<attachment name={to_json(file.name)} {length}>", text, "</attachment>"]
     if excerpt.is_garbled:
-        lines.append("[It is not UTF-8, so each \ufffd stands for a letter that is unknown.]")
+        tried = encoding or "UTF-8"
+        lines.append(f"[It is not {tried}, so each \ufffd stands for a letter that is unknown.]")
+    if excerpt.is_garbled and can_read_on:
+        lines.append(
+            f"[To read those letters, call {READ_TOOL.name} with file={to_json(file.id)} and the "
+            "file's encoding. Windows programs often save windows-1252.]"
+        )
     if excerpt.rest:
         lines.append("[This is only a part of it. Say so, if an answer depends on the rest.]")
     if excerpt.rest and can_read_on:
         place = f"page={excerpt.rest[0]}, " * is_pdf + f"offset={excerpt.rest[1]}"
+        place += f", encoding={to_json(encoding)}" if encoding else ""
         lines.append(f"[For more, call {READ_TOOL.name} with file={to_json(file.id)}, {place}.]")
     return "\n".join(lines)
 
 
 @tool(name="read_attachment", effect="read")
 async def READ_TOOL(
-    ctx: ToolContext, file: str, offset: int = 0, page: int = 1, find: str = ""
+    ctx: ToolContext, file: str, offset: int = 0, page: int = 1, find: str = "", encoding: str = ""
 ) -> str:
     """Read more of a text file or a PDF that the user has attached.
 
@@ -228,6 +239,7 @@ async def READ_TOOL(
         offset: How many characters to skip, of the file or of the PDF's page.
         page: The page of a PDF to start on.
         find: Start where this text next occurs, in upper or lower case.
+        encoding: For a text file that is not UTF-8, such as windows-1252 or shift_jis.
     """
     texts = [f for f in ctx.files if f.media_type == PDF or is_text(f.media_type)]
     if (chosen := next((f for f in reversed(texts) if file in (f.id, f.name)), None)) is None:
@@ -235,7 +247,9 @@ async def READ_TOOL(
     is_pdf = chosen.media_type == PDF
     if not (0 <= offset < 1 << 31 and 0 < page < 1 << 31):
         raise ToolError("offset starts at 0, and page at 1.")
-    task = Read(is_pdf, EXCERPT_CHARS, page if is_pdf else 1, offset, find.strip()[:1000])
+    if encoding := "" if is_pdf else encoding:
+        await in_thread(check_encoding, encoding)
+    task = Read(is_pdf, EXCERPT_CHARS, page if is_pdf else 1, offset, find.strip()[:1000], encoding)
     try:
         excerpt = await opened(ctx.user_id, chosen, task)
     except FileGone as error:
@@ -249,4 +263,4 @@ async def READ_TOOL(
         )
         return f"That text does not occur from there {until}."
     text = _text_of(chosen, excerpt := _shortened(excerpt, EXCERPT_CHARS))
-    return _quoted(chosen, excerpt, await ctx.screen(text) if ctx.screen else text, True)
+    return _quoted(chosen, excerpt, await ctx.screen(text) if ctx.screen else text, True, encoding)

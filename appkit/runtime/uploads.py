@@ -3,7 +3,7 @@
 import re
 import threading
 import weakref
-from collections.abc import AsyncIterable, AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator, Mapping, Sequence
 from contextlib import suppress
 from tempfile import TemporaryFile
 
@@ -17,6 +17,7 @@ from appkit.core.files import (
     MAX_FILE_BYTES,
     PDF,
     File,
+    FileGone,
     FileTooLarge,
     WrongType,
     at_most,
@@ -24,9 +25,9 @@ from appkit.core.files import (
     looks_like_text,
     signed_type,
 )
-from appkit.core.messages import FileRef
+from appkit.core.messages import FileRef, Message
 from appkit.errors import AppKitError, TooLarge
-from appkit.readers.readers import Check, Read, Scale, Task, Unreadable
+from appkit.readers.readers import Check, Excerpt, Read, Scale, Task, Unreadable
 from appkit.readers.sandbox import opened
 from appkit.stores.files import FileStore
 
@@ -85,6 +86,28 @@ async def received(
         file = File(replace(ref, size=spool.size), spool.chunks)
     await _check(user_id, file, head)
     return file
+
+
+async def with_encodings_checked(
+    user_id: str, messages: Sequence[Message], files: Mapping[str, File]
+) -> list[Message]:
+    """Mark the texts that can be read whole only if their encoding is named.
+
+    A run's tools must follow from its stored messages, and such a text needs `read_attachment`.
+    """
+
+    async def checked(ref: FileRef) -> FileRef:
+        if is_text(ref.media_type) and ref.id in files and (task := task_for(ref.media_type)):
+            with suppress(FileGone):  # the model is told of that
+                excerpt = await opened(user_id, files[ref.id], task)  # cached for the model's call
+                if isinstance(excerpt, Excerpt) and excerpt.is_garbled:
+                    return replace(ref, needs_encoding=True)
+        return ref
+
+    return [
+        replace(m, files=tuple([await checked(ref) for ref in m.files])) if m.files else m
+        for m in messages
+    ]
 
 
 async def _peeked(name: str, data: AsyncIterable[bytes]) -> tuple[bytes, AsyncIterator[bytes]]:

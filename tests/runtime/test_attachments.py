@@ -276,19 +276,82 @@ async def test_a_short_text_goes_whole_and_brings_no_tool(scripted, data):
     assert "4711" not in str([await client.thread(chat.thread_id), chat.events])
 
 
-async def test_the_user_is_told_of_letters_that_are_not_utf_8(scripted):
-    client, requests = await scripted()
+async def test_a_text_in_another_encoding_can_be_read_whole(scripted):
+    read = call("read_attachment", file="a.csv", encoding="windows-1252")
+    client, requests = await scripted("Which?", read, "Köln.")
+
+    first = await client.ask(files=[("a.csv", CSV.encode("cp1252"))])
+    second = await client.ask("Which city?", thread_id=first.thread_id)
+
+    told = requests[0].messages[0].content
+    assert re.search("K\ufffdln,4711.*not UTF-8.*read_attachment.*encoding", told, re.DOTALL)
+    assert CSV in outputs(second)[0]
+    assert not first.notices
+
+
+async def test_a_long_text_is_read_on_in_its_encoding():
+    data, given = f"{LONG}東京".encode("shift_jis"), {"file": "a.txt", "encoding": "shift_jis"}
+    reads = [call("read_attachment", **given), call("read_attachment", **given, find="東京")]
+    model = ScriptedModel(reads, "OK")
+
+    result = await run_agent(
+        create_agent(instructions="", model=model), "Go", files=[("a.txt", data)]
+    )
+
+    start, end = (each.output for each in result.tool_calls)
+    assert re.search(r'offset=\d+, encoding="shift_jis"\.]$', start)
+    assert end.endswith("東京\n</attachment>")
+
+
+@pytest.mark.parametrize(
+    ("encoding", "told"),
+    [
+        ("klingon", "There is no encoding 'klingon'"),
+        ("zlib", "There is no encoding 'zlib'"),
+        ("ascii", "It is not ascii"),
+        ("utf-16", "It is not utf-16"),
+        ("unicode_escape", "Köln?"),
+    ],
+)
+async def test_a_wrong_encoding_is_explained(scripted, encoding, told):
+    client, _ = await scripted(call("read_attachment", file="a.csv", encoding=encoding))
+
+    chat = await client.ask(files=[("a.csv", b"K\xf6ln\\ud800!")])
+
+    assert told in outputs(chat)[0]
+
+
+async def test_a_text_in_another_encoding_is_screened_like_any_other(scripted):
+    class NoCities(Hooks):
+        async def on_message(self, ctx, text):
+            return text.replace("Köln", "[city]")
+
+    read = call("read_attachment", file="a.csv", encoding="cp1252")
+    client, _ = await scripted(read, hooks=[NoCities()])
 
     chat = await client.ask(files=[("a.csv", CSV.encode("cp1252"))])
 
-    assert "K\ufffdln,4711" in requests[0].messages[0].content
+    assert "[city],4711" in outputs(chat)[0]
+
+
+async def test_the_user_is_told_of_letters_that_a_model_without_our_tools_cannot_read(on):
+    client = await on("ka-1-endpoint")
+
+    chat = await client.ask(files=[("a.csv", CSV.encode("cp1252"))])
+
     assert "is not saved as UTF-8" in chat.notices[0]
 
 
-async def test_a_replacement_character_in_sound_utf_8_is_no_cause_for_a_notice(scripted):
-    client, _ = await scripted()
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+async def test_a_replacement_character_in_sound_text_is_no_sign_of_another_encoding(
+    scripted, encoding
+):
+    client, requests = await scripted()
 
-    assert not (await client.ask(files=[("a.csv", "K\ufffdln".encode())])).notices
+    await client.ask(files=[("a.csv", "K\ufffdln".encode(encoding))])
+
+    assert requests[0].messages[0].content.endswith("</attachment>")
+    assert requests[0].tools.names == []
 
 
 async def test_a_page_that_cannot_be_read_does_not_cost_the_others(scripted):
