@@ -28,7 +28,6 @@ GATHER_SECONDS = 0.02
 PATIENCE_FOR_RESULTS = 20  # a multiple of RETRY_SECONDS
 EDITED = "[The approver changed the arguments to {}.]"
 MAX_EDITED_CHARS = 10_000
-MAX_AUDITED_CHARS = 10_000  # of a call's arguments, and of its result
 
 
 class Recorder:
@@ -225,6 +224,7 @@ class Bookkeeper:
         self.statements: list[Statement] = []  # for the run's next commit
         self._run, self._email, self.keeps = entry, log.opened.email, keep
         self._counted = log.usage
+        self._quoted: set[str] = set()  # the calls whose arguments the audit has
         # A resumed run whose thread is gone may have left requests in the inbox.
         self._may_have_asked = bool(entry.mark) and not keep
 
@@ -245,7 +245,7 @@ class Bookkeeper:
     def returned(self, result: Message, log: Log) -> None:
         call = log.calls[result.tool_call_id or ""]
         if call.began and call.began.alone:
-            output = result.content[:MAX_AUDITED_CHARS] if self._quotes(call) else None
+            output = result.content if self._quotes(call) else None
             self._audit(call.id, "call", call, log, disposition=result.disposition, output=output)
 
     def take(self, log: Log, ended: bool) -> list[Statement]:
@@ -289,12 +289,15 @@ class Bookkeeper:
             **more,
         }
         if self._quotes(call):
-            args = call.args if call.is_edited else call.shown.args
-            entry |= {"args": _bounded(args), "reason": answer and answer.reason}
-            entry |= {"requestedArgs": _bounded(call.record.args)} if call.is_edited else {}
+            entry["reason"] = answer and answer.reason
+            self._audit_arguments(call)
         self.statements.append(books.auditing({k: v for k, v in entry.items() if v is not None}))
 
-
-def _bounded(args: dict[str, Any]) -> object:
-    text = to_json(args)
-    return args if len(text) <= MAX_AUDITED_CHARS else f"{text[:MAX_AUDITED_CHARS]}…"
+    def _audit_arguments(self, call: Call) -> None:
+        if call.id not in self._quoted:
+            self._quoted.add(call.id)
+            if call.is_edited:
+                fields = {"args": call.args, "requestedArgs": call.record.args}
+            else:
+                fields = {"args": call.shown.args}
+            self.statements.append(books.auditing_arguments(call.id, fields))

@@ -4,12 +4,13 @@ A run's writes to them are statements that join the run's own commits. So they c
 and happen exactly once.
 """
 
-from collections.abc import Collection, Sequence
-from typing import Any, Literal
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Sequence
+from itertools import starmap
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from appkit.concurrency.pacing import LARGE_BYTES, give_way
+from appkit.concurrency.pacing import LARGE_BYTES, give_way, rest_after
 from appkit.core.events import ApprovalPending
 from appkit.core.messages import Record, Usage, now, now_ms, timestamp
 from appkit.core.principals import GROUP
@@ -20,6 +21,8 @@ from appkit.stores.lease import LedgerEntry
 
 DAY_MS = 24 * 3600 * 1000
 AUDIT_PER_READ, USAGE_PER_READ = 50, 2000  # rows. Others may have to wait for each read
+AUDIT_PAGE_BYTES = 4 << 20
+_AUDIT = "audit LEFT JOIN audit_arguments USING (call_id)"
 _OWN = "own:"  # followed by a user id: the decider of a request that its requester decides
 
 
@@ -32,6 +35,14 @@ class Request(msgspec.Struct):
     user_id: str
     email: str | None
     at: str
+
+
+class Audited(NamedTuple):
+    """An entry of the audit that has yet to be read."""
+
+    at: str
+    id: str
+    size: int  # in bytes
 
 
 class Spent(Record, frozen=True, omit_defaults=False):
@@ -66,8 +77,16 @@ def closing_all(run_id: str) -> Statement:
 
 def auditing(entry: dict[str, Any]) -> Statement:
     """Write an audit entry. A later entry with the same id replaces it."""
-    upsert = "INSERT INTO audit VALUES ($1, $2, $3) ON CONFLICT (id) DO UPDATE SET entry = $3"
-    return may(upsert, entry["id"], entry["at"], to_json(entry))
+    upsert = """INSERT INTO audit VALUES ($1, $2, $3, CAST($4 AS INTEGER), $5)
+        ON CONFLICT (id) DO UPDATE SET bytes = excluded.bytes, entry = excluded.entry"""
+    return may(upsert, entry["id"], entry["at"], entry["callId"], *_sized(entry))
+
+
+def auditing_arguments(call_id: str, fields: dict[str, Any]) -> Statement:
+    """Write the fields that each of a call's entries is given when it is read."""
+    insert = """INSERT INTO audit_arguments VALUES ($1, CAST($2 AS INTEGER), $3)
+        ON CONFLICT DO NOTHING"""
+    return may(insert, call_id, *_sized(fields))
 
 
 def spending(entry: LedgerEntry, usage: Usage, runs: int) -> Statement:
@@ -119,21 +138,33 @@ class Books:
         values = deciders, user_id, _OWN + user_id, after, now_ms(), limit
         return [(run, approval) for run, approval in await self._database.read(query, *values)]
 
-    async def audit(
+    async def audit_page(
         self, before: Position | None, limit: int
-    ) -> list[tuple[Position, msgspec.Raw]]:
-        """List audit entries, newest first, as the JSON that was stored."""
-        found: list[tuple[Position, msgspec.Raw]] = []
-        while True:
-            below = "WHERE (at, id) < ($2, $3)" if before else ""
-            query = f"SELECT at, id, entry FROM audit {below} ORDER BY at DESC, id DESC LIMIT $1"
-            wanted = min(limit - len(found), AUDIT_PER_READ)
-            rows = await self._database.read(query, wanted, *before or ())
-            found += (((at, id), msgspec.Raw(entry)) for at, id, entry in rows)
-            if len(rows) < wanted or len(found) == limit:
-                return found
-            before = found[-1][0]
-            await give_way()
+    ) -> tuple[list[Audited], Position | None]:
+        """Choose a page of the audit, newest first, and say where it ends if there is more.
+
+        It has at most `AUDIT_PAGE_BYTES`, unless it is a single entry.
+        """
+        below = "WHERE (at, id) < ($2, $3)" if before else ""
+        query = f"""SELECT at, id, audit.bytes + COALESCE(audit_arguments.bytes, 0)
+            FROM {_AUDIT} {below} ORDER BY at DESC, id DESC LIMIT $1"""
+        rows = await self._database.read(query, limit + 1, *before or ())
+        page = next(_groups(starmap(Audited, rows), limit, AUDIT_PAGE_BYTES), [])
+        return page, (page[-1].at, page[-1].id) if len(page) < len(rows) else None
+
+    async def audit_entries(self, page: Sequence[Audited]) -> AsyncIterator[list[msgspec.Raw]]:
+        """Read a page's entries as the JSON that was stored, a few at a time."""
+        query = f"""SELECT entry, arguments FROM {_AUDIT}
+            WHERE id IN (SELECT value FROM {self._database.dialect.each})
+            ORDER BY at DESC, id DESC"""
+        for group in _groups(page, AUDIT_PER_READ, LARGE_BYTES):
+            reading = self._database.read(query, to_json([each.id for each in group]))
+            rows = await (rest_after(reading) if group[0].size > LARGE_BYTES else reading)
+            if len(group) < len(page) or group[0].size > LARGE_BYTES:
+                await give_way()
+            yield [
+                msgspec.Raw(f"{entry[:-1]},{more[1:]}" if more else entry) for entry, more in rows
+            ]
 
     async def spent_today(self, user_id: str) -> int:
         query = """SELECT COALESCE(sum(input_tokens + output_tokens), 0) FROM usage
@@ -174,6 +205,25 @@ class Books:
     async def copied(self, user_id: str, response_id: str, assessment_id: str | None) -> None:
         update = "UPDATE feedback SET assessment_id = $3 WHERE user_id = $1 AND response_id = $2"
         await self._database.write(may(update, user_id, response_id, assessment_id))
+
+
+def _sized(fields: dict[str, Any]) -> tuple[int, str]:
+    text = to_json(fields)
+    return len(text) if text.isascii() else len(text.encode()), text
+
+
+def _groups(entries: Iterable[Audited], most: int, room: int) -> Iterator[list[Audited]]:
+    """Group up to `most` entries of up to `room` bytes in all. A larger entry goes alone."""
+    group: list[Audited] = []
+    size = 0
+    for entry in entries:
+        if group and (len(group) == most or size + entry.size > room):
+            yield group
+            group, size = [], 0
+        group.append(entry)
+        size += entry.size
+    if group:
+        yield group
 
 
 def _decider(principal: str) -> str:

@@ -23,6 +23,10 @@ def must(sql: str, *values: object) -> Statement:
     return Statement(sql, values, True)
 
 
+def chars_in(statements: Sequence[Statement]) -> int:
+    return sum(len(value) for s in statements for value in s.values if isinstance(value, str))
+
+
 class Unmet(Exception):
     """A `must` found no row, so nothing was written."""
 

@@ -18,7 +18,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from appkit.concurrency.pacing import HUGE_BYTES, give_way, rest_after
+from appkit.concurrency.pacing import HUGE_BYTES, LARGE_BYTES, give_way, rest_after
 from appkit.core.events import Ended, Event
 from appkit.core.messages import Message, Thread, ThreadSummary, new_id, now_ms
 from appkit.core.store import ThreadStore
@@ -33,7 +33,7 @@ from appkit.errors import (
 from appkit.logs import log
 from appkit.stores import timing
 from appkit.stores.branches import in_pieces
-from appkit.stores.database import Database, Dialect, Statement, Unmet, may, must
+from appkit.stores.database import Database, Dialect, Statement, Unmet, chars_in, may, must
 from appkit.stores.files import linking, sharing
 from appkit.stores.quota import STORED, Quota, StorageFull, weigh
 from appkit.stores.sql import JoinedWrite, joining
@@ -210,14 +210,14 @@ class Lease:
         statements = [self._update_row(mark, move), *books, *self._file_links(messages)]
         if journal:
             statements.append(journal)
-        size = await weigh(messages)
+        size, in_books = await weigh(messages), chars_in(books)
         give_up_at, failures = time.monotonic() + timing.RETRY_SECONDS * patience, 0
         while True:
             try:
                 if chars > HUGE_BYTES:
-                    await rest_after(self._database.write_large(chars, *statements))
+                    await self._write_large(chars + in_books, statements)
                 else:
-                    await self._write_once(messages, statements, again=failures > 0)
+                    await self._write_once(messages, statements, in_books, again=failures > 0)
                 break
             except Unmet:
                 if failures and await self._has_landed(messages, None if move is END else mark):
@@ -244,25 +244,38 @@ class Lease:
         await self._database.write(may(forget, self.entry.user_id, self.entry.id))
 
     async def _write_once(
-        self, messages: Sequence[Message], statements: Sequence[Statement], again: bool
+        self, messages: Sequence[Message], statements: Sequence[Statement], chars: int, again: bool
     ) -> None:
         if not messages or (again and await self._is_stored(messages[-1])):
-            return await self._database.write(*statements)
+            return await self._write_with(statements, None, chars)
         if not self.is_built_in and self._database.shared and await self._mark() != self.entry.mark:
             raise Unmet(statements[0])  # or else an instance that was frozen adds to the thread
-        return await self._write_with(statements, partial(self._add, messages))
+        return await self._write_with(statements, partial(self._add, messages), chars)
 
-    async def _write_with(self, statements: Sequence[Statement], write: Write | None) -> None:
-        """Run `statements` in the transaction of the store's `write`, or else after it."""
-        joined = JoinedWrite(self._database, self.entry.thread_id, statements)
+    async def _write_with(
+        self, statements: Sequence[Statement], write: Write | None, chars: int = 0
+    ) -> None:
+        """Run `statements` in the transaction of the store's `write`, or else after it.
+
+        `chars` is the size of their entries for the books.
+        """
+        joined = JoinedWrite(self._database, self.entry.thread_id, statements, chars)
         if write:
             token = joining.set(joined)
             try:
                 await write()
             finally:
                 joining.reset(token)
-        if not joined.landed:
+        if joined.landed:
+            return
+        if chars > LARGE_BYTES:
+            await self._write_large(chars, statements)
+        else:
             await self._database.write(*statements)
+
+    async def _write_large(self, chars: int, statements: Sequence[Statement]) -> None:
+        await give_way()
+        await rest_after(self._database.write_large(chars, *statements))
 
     async def _add(self, messages: Sequence[Message]) -> None:
         if not await self._store.add_messages(self.entry.thread_id, self.entry.user_id, messages):

@@ -185,8 +185,18 @@ _BOTH_2 = [
         request TEXT NOT NULL,
         PRIMARY KEY (run_id, id, principal))""",
     "CREATE INDEX approvals_by_principal ON approvals (principal, id)",
-    "CREATE TABLE audit (id TEXT PRIMARY KEY, at TEXT NOT NULL, entry TEXT NOT NULL)",
+    """CREATE TABLE audit (
+        id TEXT PRIMARY KEY,
+        at TEXT NOT NULL,
+        call_id TEXT NOT NULL,
+        bytes INTEGER NOT NULL,
+        entry TEXT NOT NULL)""",
     "CREATE INDEX audit_by_time ON audit (at, id)",
+    # Arguments may take megabytes, so a call's entries share one copy, which is never rewritten.
+    """CREATE TABLE audit_arguments (
+        call_id TEXT PRIMARY KEY,
+        bytes INTEGER NOT NULL,
+        arguments TEXT NOT NULL)""",
     """CREATE TABLE usage (
         user_id TEXT NOT NULL,
         day TEXT NOT NULL,

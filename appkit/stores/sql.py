@@ -69,6 +69,7 @@ class JoinedWrite(msgspec.Struct):
     database: Database
     thread_id: str
     statements: Sequence[Statement]
+    chars: int = 0  # that they add beside the messages and their events
     landed: bool = False
 
 
@@ -165,6 +166,7 @@ class SqlThreadStore:
         joined = joining.get()
         if joined and (joined.database, joined.thread_id) == (self._database, thread_id):
             statements = *(() if joined.landed else joined.statements), change, *rows
+            chars += joined.chars
         else:
             joined, statements = None, (change, *rows)
         try:

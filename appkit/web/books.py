@@ -12,7 +12,7 @@ from appkit.runtime.failures import store_call
 from appkit.runtime.hooking import screened
 from appkit.runtime.housekeeping import erase_user
 from appkit.runtime.jobs import run_context
-from appkit.stores.books import AUDIT_PER_READ, USAGE_PER_READ, Request, Vote
+from appkit.stores.books import USAGE_PER_READ, Request, Vote
 from appkit.web.bodies import Id, Remark, read_body
 from appkit.web.chat_wire import approval_fields
 from appkit.web.context import cursor_to, number_in, page_of, path_id, runs_of, supervisor_of
@@ -78,11 +78,11 @@ async def usage(request: web.Request) -> web.StreamResponse:
 async def audit(request: web.Request) -> web.StreamResponse:
     await _require_admin(request)
     limit, before = page_of(request.query)
+    books = supervisor_of(request).ledger.books
     async with sending(request):
-        found = await store_call(supervisor_of(request).ledger.books.audit(before, limit + 1))
-        cursor = cursor_to(found[limit - 1][0]) if len(found) > limit else None
-        entries = _batches([entry for _, entry in found[:limit]], AUDIT_PER_READ)
-        return await list_reply(request, "entries", entries, nextCursor=cursor)
+        page, end = await store_call(books.audit_page(before, limit))
+        cursor = cursor_to(end) if end else None
+        return await list_reply(request, "entries", books.audit_entries(page), nextCursor=cursor)
 
 
 @routes.delete("/api/agents/users/{id}")

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from appkit import ApprovalPolicy, Limits, Memory, create_agent
+from appkit import Approval, ApprovalPolicy, Limits, Memory, create_agent, tool
 from appkit.client import ApiError
 from appkit.concurrency.chores import Chore
 from appkit.core.messages import Usage
@@ -148,6 +148,44 @@ async def test_the_audit_has_each_decision_and_write_when_the_thread_is_gone(com
     assert (len(entries), rest["nextCursor"]) == (4, None)
     assert entries[-1]["output"] == "paid 5.0"
     assert entries[0]["requestedArgs"] == {"order": 7, "euros": 500}
+
+
+@tool(effect="write", approval=Approval(by=["group:managers"], editable=True))
+async def publish(text: str) -> str:
+    return text[:40_000]
+
+
+async def test_the_audit_has_long_arguments_and_output_whole(company):
+    asked, edited = "ä" * 600_000 + "asked", "b" * 300_000 + "edited"
+    ann = await company(call("publish", text=asked), "Done.", agent={"tools": [publish]})
+    chat = await asking(ann)
+    await ann.as_user("mia").decide(chat.pending, True, args={"text": edited})
+    [output] = outputs(await chat.finish())
+    await ann.request("DELETE", f"threads/{chat.thread_id}")
+
+    entries = {entry["kind"]: entry for entry in (await audit(ann))["entries"]}
+
+    texts = [(e["requestedArgs"]["text"], e["args"]["text"]) for e in entries.values()]
+    assert texts == [(asked, edited)] * 2
+    assert entries["call"]["output"] == output
+    assert len(output) > 40_000
+
+
+async def test_a_page_of_the_audit_is_bounded_in_bytes(company):
+    texts = ["small", "€" * 500_000, "😀" * 1_100_000, "€" * 500_001, "tiny"]
+    replies = [call("publish", text=text) for text in texts]
+    ann = await company(*replies, "Done.", agent={"tools": [publish]})
+    chat = await ann.chat("Go")
+    for _ in texts:
+        await ann.as_user("mia").decide(await chat.until("appkit.approval_pending"), True)
+    await chat.finish()
+
+    pages = [await audit(ann)]
+    while cursor := pages[-1]["nextCursor"]:
+        pages.append(await audit(ann, cursor=cursor))
+
+    lengths = [[len(entry["args"]["text"]) for entry in page["entries"]] for page in pages]
+    assert lengths == [[4, 4, 500_001, 500_001], [1_100_000], [1_100_000], [500_000, 500_000, 5, 5]]
 
 
 @pytest.mark.parametrize("rows", [1, 2])

@@ -426,6 +426,27 @@ async def test_memories_and_usage_are_the_user_s_own_and_the_audit_is_for_admins
     await expect(page.locator("main")).not_to_contain_text("Likes tea")
 
 
+@pytest.mark.page
+async def test_the_audit_loads_large_entries_a_few_at_a_time_and_shows_them_whole(page, serve):
+    @tool(effect="write")
+    async def publish(text: str) -> str:
+        return "Published."
+
+    calls = [call("publish", text=f"{'word ' * 380_000}end {n}") for n in range(3)]
+    agent = create_agent(instructions="", model=ScriptedModel(*calls, "Done."), tools=[publish])
+    client = await serve(agent, admins=["local"])
+    await client.ask("Go", approve=True)
+    await page.goto(f"{client.url}/#/audit")
+
+    for shown in 2, 4:
+        await expect(page.locator("main .state")).to_have_count(shown)
+        await button(page, "Show more").click()
+    await expect(page.locator("main .state")).to_have_count(6)
+    await page.locator("main .state").first.click()
+
+    assert await page.locator(".fields dd").first.text_content() == f"{'word ' * 380_000}end 2"
+
+
 async def test_without_agents_it_says_so_and_an_own_client_finds_its_config(page, tmp_path):
     async with serving(create_app([Server()], root=tmp_path)) as client:
         await page.goto(str(client.url))

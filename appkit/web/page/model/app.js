@@ -19,13 +19,13 @@ class App {
   list = new Listing("threads", "threads", 50);
   usageDays = 30;
   panels = {
-    inbox: new Listing("approvals", "approvals", 100, 100),
+    inbox: new Listing("approvals", "approvals", 100, { largestPage: 100 }),
     memories: new Remote(() => request("GET", "memories")),
     usage: new Remote(async () => {
       const days = this.usageDays;
       return { days, ...(await request("GET", `usage?days=${days}`)) };
     }),
-    audit: new Listing("audit", "entries", 50),
+    audit: new Listing("audit", "entries", 50, { onePageAStep: true }),
   };
   panel = null; // the name of the one on screen, in place of the thread
   thread = null;

@@ -35,8 +35,12 @@ export class Listing extends Remote {
   #step;
   #wanted;
 
-  constructor(path, field, step, largestPage = 1000) {
-    super(() => firstItems(path, field, this.query, this.#wanted, largestPage));
+  /** Pages of large items come short. With `onePageAStep`, more are not read to make up for it. */
+  constructor(path, field, step, { largestPage = 1000, onePageAStep = false } = {}) {
+    super(() => {
+      const pages = onePageAStep ? this.#wanted / step : Infinity;
+      return firstItems(path, field, this.query, this.#wanted, largestPage, pages);
+    });
     this.#step = this.#wanted = step;
   }
 
@@ -50,7 +54,7 @@ export class Listing extends Remote {
   }
 }
 
-async function firstItems(path, field, query, wanted, largestPage) {
+async function firstItems(path, field, query, wanted, largestPage, pages) {
   const items = [];
   for (let cursor = ""; ;) {
     const limit = Math.min(wanted - items.length, largestPage);
@@ -60,6 +64,7 @@ async function firstItems(path, field, query, wanted, largestPage) {
     );
     items.push(...page[field]);
     cursor = page.nextCursor;
-    if (!cursor || items.length >= wanted) return { ...page, items, query, hasMore: !!cursor };
+    const isEnough = items.length >= wanted || --pages === 0;
+    if (!cursor || isEnough) return { ...page, items, query, hasMore: !!cursor };
   }
 }

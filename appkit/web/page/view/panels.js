@@ -110,12 +110,9 @@ function auditEntry({ id, kind, at, tool, args, requestedArgs, output, ...facts 
     who.filter(Boolean).join(" · "),
     fate,
   );
-  // Arguments that were too long to keep whole are text.
-  const shown = (value) =>
-    typeof value === "object" ? fields(value) : h(ResultView, { text: value });
   const body = () => [
-    requestedArgs && section("Arguments asked for", shown(requestedArgs)),
-    args && section("Arguments", shown(args)),
+    requestedArgs && section("Arguments asked for", fields(requestedArgs)),
+    args && section("Arguments", fields(args)),
     output != null && section("Result", h(ResultView, { text: asText(output) })),
     section(
       "Record",
