@@ -43,7 +43,10 @@ class Hooks:
         return await call(args)
 
     async def on_end(self, ctx: RunContext, outcome: Outcome) -> None:
-        """The run has ended, and its answer is stored."""
+        """The run has ended, and its answer is stored.
+
+        After a crash it may be called again for the same run, with the same `outcome.id`.
+        """
 
 
 def overriding(hooks: Iterable[Hooks], method: str) -> list[Any]:

@@ -55,7 +55,6 @@ class Agents(AgentOptions, Plugin):
             await stack.enter_async_context(supervisor)
             scheduler = await stack.enter_async_context(Scheduler(supervisor))
             app.agents_api = agents = AgentsApi(runs := Runs(supervisor, scheduler))
-            await stack.enter_async_context(runs.feedback.copying)
             if self.retention_days and settings.recovers:
                 retention = Chore(partial(delete_idle_threads, runs, self.retention_days))
                 (await stack.enter_async_context(retention)).within(0)

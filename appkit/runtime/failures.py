@@ -36,7 +36,7 @@ def report(
     return name if (text := text_of(error)) == name else f"{name}: {text}"
 
 
-def report_hook(error: Exception) -> HookFailed:
+def report_hook(error: BaseException) -> HookFailed:
     """Log a hook's exception without its text, which may quote what the hook was to remove."""
     reference, name = secrets.token_hex(4), type(error).__name__
     log.error("a hook raised", reference=reference, exception=_place(error))

@@ -1,75 +1,77 @@
-"""Users' votes on answers. Each is stored at once, and copied to its MLflow trace later."""
+"""Users' votes on answers. Each is stored with an errand to copy it to its MLflow trace."""
 
-import asyncio
-import time
-from collections import deque
-from typing import NamedTuple
+import msgspec
 
-from appkit.concurrency.chores import Chore
-from appkit.core.messages import Outcome, thread_of
+from appkit.core.messages import Outcome, Record, thread_of
 from appkit.core.settings import env
 from appkit.logs import log
 from appkit.stores.books import Books, Vote
+from appkit.stores.errands import Errand, Errands
 from appkit.tracing.tracking import Assessments, TrackingError, TrackingServer
 from appkit.workspace.client import Workspace
 
 NAME = "user_feedback"
-MAX_QUEUED = 10_000
-PATIENCE_SECONDS = 600  # for MLflow to have the trace, or to be back
-RETRY_SECONDS = 1.0
+KIND = "vote"
 
 
-class _Uncopied(NamedTuple):
+class _Details(Record, frozen=True):
     user_id: str
     response_id: str
     trace_id: str
-    until: float
 
 
 class Feedback:
-    def __init__(self, books: Books) -> None:
-        self.copying = Chore(self._copy_all)
-        self._books = books
-        self._uncopied: deque[_Uncopied] = deque(maxlen=MAX_QUEUED)
+    def __init__(self, books: Books, errands: Errands) -> None:
+        self._books, self._errands = books, errands
+        errands.performers[KIND] = self._try_to_copy
 
     async def give(self, user_id: str, outcome: Outcome, vote: Vote) -> None:
-        await self._books.vote(user_id, thread_of(outcome.id), outcome.id, vote)
+        copying = []
         if outcome.trace_id and env("MLFLOW_EXPERIMENT_ID"):
-            until = time.monotonic() + PATIENCE_SECONDS
-            self._uncopied.append(_Uncopied(user_id, outcome.id, outcome.trace_id, until))
-            self.copying.within(0)
+            details = _Details(user_id, outcome.id, outcome.trace_id)
+            copying.append(self._errands.asking(f"{outcome.trace_id} {user_id}", KIND, details))
+        await self._books.vote(user_id, thread_of(outcome.id), outcome.id, vote, *copying)
+        if copying:
+            self._errands.look_within(0)
 
-    async def _copy_all(self) -> float | None:
-        """Copy the queued votes in turn. Each is read afresh, so that the latest vote wins."""
-        for _ in range(len(self._uncopied)):
-            queued = self._uncopied[0]
-            try:
-                await self._copy(queued)
-            except TrackingError as error:
-                may_pass = error.status in (0, 404, 429) or error.status >= 500
-                if may_pass and time.monotonic() < queued.until:
-                    self._uncopied.append(queued)
-                else:
-                    log.warning(
-                        "a vote is not in MLflow", trace=queued.trace_id, status=error.status
-                    )
-            self._uncopied.popleft()
-        return RETRY_SECONDS if self._uncopied else None
+    async def _try_to_copy(self, errand: Errand) -> bool:
+        if not env("MLFLOW_EXPERIMENT_ID"):  # this process does not know where the trace is
+            return False
+        details = msgspec.json.decode(errand.details, type=_Details)
+        try:
+            await self._copy(details)
+        except TrackingError as error:
+            if not (error.is_outage or error.status == 404):  # the trace may be on its way
+                log.warning(
+                    "a vote is not in MLflow yet", trace=details.trace_id, status=error.status
+                )
+            return False
+        return True
 
-    async def _copy(self, queued: _Uncopied) -> None:
-        user_id, response_id, trace_id, _ = queued
+    async def _copy(self, details: _Details) -> None:
+        """Make MLflow agree with the vote as it now stands, whatever an earlier try has done."""
+        user_id, response_id, trace_id = details.user_id, details.response_id, details.trace_id
         votes = await self._books.votes(user_id, thread_of(response_id))
-        vote, known = votes.get(response_id, (Vote(None), None))
+        if response_id not in votes:  # its thread has been deleted
+            return
+        vote, known = votes[response_id]
         assessments = Assessments(TrackingServer(Workspace()), env("DATABRICKS_WAREHOUSE_ID"))
+        # A try that was cut short may have made a copy that we never heard of.
+        copy = known or await assessments.find(trace_id, NAME, user_id)
         fields = {"feedback": {"value": vote.value == "up"}, "rationale": vote.comment}
-        if vote.value and known:
-            await assessments.update(trace_id, known, fields)
-        elif vote.value:
-            source = {"source_type": "HUMAN", "source_id": user_id}
-            new = await assessments.create(
-                trace_id, {"assessment_name": NAME, "source": source} | fields
-            )
-            await asyncio.shield(self._books.copied(user_id, response_id, new))
-        elif known:
-            await assessments.delete(trace_id, known)
-            await self._books.copied(user_id, response_id, None)
+        try:
+            if vote.value and copy:
+                await assessments.update(trace_id, copy, fields)
+            elif vote.value:
+                source = {"source_type": "HUMAN", "source_id": user_id}
+                new = {"assessment_name": NAME, "source": source} | fields
+                copy = await assessments.create(trace_id, new)
+            elif copy:
+                await assessments.delete(trace_id, copy)
+                copy = None
+        except TrackingError as error:
+            if known and error.status == 404:  # that copy is gone, so the next try starts afresh
+                await self._books.copied(user_id, response_id, None)
+            raise
+        if copy != known:
+            await self._books.copied(user_id, response_id, copy)

@@ -114,3 +114,7 @@ async def tell_of_ending(
                 await on_end(ctx, outcome)
         except Exception as error:  # the run is over, whatever this does
             report_hook(error)
+        except asyncio.CancelledError as error:  # the hook may have awaited a cancelled task
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            report_hook(error)

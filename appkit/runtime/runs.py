@@ -123,7 +123,7 @@ class Runs:
     def __init__(self, supervisor: Supervisor, scheduler: Scheduler) -> None:
         self.supervisor, self.scheduler = supervisor, scheduler
         self._ledger = supervisor.ledger
-        self.feedback = Feedback(self._ledger.books)
+        self.feedback = Feedback(self._ledger.books, self._ledger.errands)
         self._loading = Shares(1, "reads of threads")
         self._sending: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
 

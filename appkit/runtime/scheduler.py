@@ -12,9 +12,11 @@ from typing import Self
 from appkit.concurrency.chores import Chore
 from appkit.core.messages import now_ms
 from appkit.errors import AppKitError, InvalidField, StoreError
+from appkit.runtime import on_end
 from appkit.runtime.stream import Stream
 from appkit.runtime.supervisor import Supervisor
 from appkit.stores import orders, timing
+from appkit.stores.errands import Errand
 from appkit.stores.lease import LedgerEntry
 from appkit.stores.orders import Order
 
@@ -34,6 +36,7 @@ class Scheduler:
         self._unreadable: list[LedgerEntry] = []
         self._deliveries: set[asyncio.Task[None]] = set()
         supervisor.on_start, supervisor.on_release = self._started, self._released
+        self._ledger.errands.performers[on_end.KIND] = self._call_on_end
 
     async def __aenter__(self) -> Self:
         self._chores = AsyncExitStack()
@@ -42,7 +45,8 @@ class Scheduler:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        await self._supervisor.drain()  # during which orders are still served
+        # Orders are still served meanwhile.
+        await asyncio.gather(self._supervisor.drain(), self._ledger.errands.close())
         await self._chores.aclose()
         if self._deliveries:
             await asyncio.wait(self._deliveries, timeout=timing.TICK_SECONDS)
@@ -50,9 +54,11 @@ class Scheduler:
             task.cancel()
 
     def open(self) -> None:
-        """Start to wake runs, now that the app has all its agents."""
+        """Start to wake runs and to do errands, now that the app has all its agents."""
         self._is_open = True
         self._sweeping.within(0)
+        if self._supervisor.recovers:
+            self._ledger.errands.open()
 
     def sweep_soon_for(self, entry: LedgerEntry) -> None:
         """Sweep soon, because a request has come across a run that is not in this process.
@@ -90,6 +96,8 @@ class Scheduler:
         survey = await ledger.survey(WAKES_PER_SWEEP)
         if supervisor.draining:
             return None
+        if survey.has_errands:  # they may be those of an instance that has died
+            ledger.errands.look_within(timing.SWEEP_SECONDS)
         for entry, order in self._stranded.values():
             stream = supervisor.wake(entry)
             if order:
@@ -112,6 +120,9 @@ class Scheduler:
         if time.monotonic() - self._busy_at < timing.KEEP_SECONDS + timing.LEASE_SECONDS:
             pauses.append(timing.SWEEP_SECONDS / (4 if hurry else 1))
         return min(pauses, default=None)
+
+    async def _call_on_end(self, errand: Errand) -> bool:
+        return await on_end.call_again(self._supervisor.services, self._supervisor.registry, errand)
 
     async def _serve_orders(self) -> float | None:
         for number, run_id, order in await orders.take(self._ledger.database):

@@ -30,11 +30,10 @@ from appkit.core.events import Event, Notice, Started, Text, ToolsUnavailable
 from appkit.core.messages import Usage, now_ms
 from appkit.errors import AppKitError, Conflict, ThreadNotFound, Unavailable
 from appkit.registry.registry import RegisteredAgent, Registry
-from appkit.runtime import endings, journal, recovery, steps, waiting
+from appkit.runtime import endings, journal, on_end, recovery, steps, waiting
 from appkit.runtime.admission import admit, open_log
 from appkit.runtime.approvals import decide
 from appkit.runtime.failures import report, store_call, text_of
-from appkit.runtime.hooking import tell_of_ending
 from appkit.runtime.jobs import JobContext
 from appkit.runtime.log import Log
 from appkit.runtime.recorder import Bookkeeper, Recorder
@@ -103,6 +102,7 @@ class Stream:
         self.is_stranded = False  # the ledger may still name this instance as its holder
         self.error_summary: str | None = None  # the error, in a form that is safe to log
         self.value: Any = None  # a typed answer, in the user's type
+        self._promise: on_end.Promise | None = None
 
     # What others may ask of it.
 
@@ -192,10 +192,8 @@ class Stream:
             await self._fail(error)
         finally:
             context = self._finish()
-        if context and (hooks := context.hooks_of("")) and (ending := self.journal.ending):
-            seconds = self._services.limits.tool_call_timeout_ms / 1000
-            ctx = context.for_hooks(self.entry.agent)
-            await tell_of_ending(hooks, ctx, ending.outcome, seconds)
+        if context:
+            await self._call_on_end(context)
 
     async def _drive(self, work: Work) -> None:
         """Handle any mail, then take the next step, until that step is to end."""
@@ -388,6 +386,7 @@ class Stream:
         # An ephemeral chat's uploads go with it. OpenAI's clients may send theirs again.
         if self.is_attended and not recorder.keeps:
             await work.context.files.discard_uploads()
+        self._promise_on_end(work.context)
         await recorder.end(outcome)
         if failure := recorder.failure:
             is_ended = await endings.end_after_failed_save(self.entry, recorder, outcome, failure)
@@ -411,8 +410,30 @@ class Stream:
         usage = work.context.recorder.log.usage if work else Usage()
         failed = endings.outcome_of(self.entry, usage, notes.Stopped(error=text))
         outcome = None if self.refusal else failed
+        if work:
+            self._promise_on_end(work.context)
         if await endings.end_broken(lease, self.journal, outcome, is_stored=work is not None):
             self.is_stranded = False
+
+    def _promise_on_end(self, context: JobContext) -> None:
+        """Have the run's last commit record that its `on_end` hooks are still to be called."""
+        lease, ledger = self.lease, self._owner.ledger
+        may_store = context.recorder.keeps or self.is_resumed  # an ephemeral run leaves no content
+        if lease and ledger and may_store and on_end.is_wanted(context):
+            self._promise = self._promise or on_end.Promise(context, ledger.errands)
+            lease.with_ending = self._promise.statement
+
+    async def _call_on_end(self, context: JobContext) -> None:
+        ending, promise, was_called = self.journal.ending, self._promise, False
+        # If the promised ending was not stored, whoever does store one calls the hooks.
+        is_elsewhere = promise and self.lease and not self.lease.has_ended
+        try:
+            if ending and not is_elsewhere:
+                await on_end.call(context, ending.outcome)
+                was_called = True
+        finally:
+            if promise:
+                promise.settle(was_called)
 
     def _finish(self) -> JobContext | None:
         """Let go of all that the stream holds, and return the run's context if it was opened."""

@@ -197,10 +197,14 @@ class Books:
         rows = await self._database.read(query, user_id, thread_id)
         return {i: (msgspec.json.decode(vote, type=Vote), copy) for i, vote, copy in rows}
 
-    async def vote(self, user_id: str, thread_id: str, response_id: str, vote: Vote) -> None:
+    async def vote(
+        self, user_id: str, thread_id: str, response_id: str, vote: Vote, *more: Statement
+    ) -> None:
         upsert = """INSERT INTO feedback VALUES ($1, $2, $3, $4, NULL)
             ON CONFLICT (user_id, thread_id, response_id) DO UPDATE SET vote = $4"""
-        await self._database.write(may(upsert, user_id, thread_id, response_id, to_json(vote)))
+        await self._database.write(
+            may(upsert, user_id, thread_id, response_id, to_json(vote)), *more
+        )
 
     async def copied(self, user_id: str, response_id: str, assessment_id: str | None) -> None:
         update = "UPDATE feedback SET assessment_id = $3 WHERE user_id = $1 AND response_id = $2"

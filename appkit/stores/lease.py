@@ -20,7 +20,7 @@ from msgspec.structs import replace
 
 from appkit.concurrency.pacing import HUGE_BYTES, LARGE_BYTES, give_way, rest_after
 from appkit.core.events import Ended, Event
-from appkit.core.messages import Message, Thread, ThreadSummary, new_id, now_ms
+from appkit.core.messages import Message, Outcome, Thread, ThreadSummary, new_id, now_ms
 from appkit.core.store import ThreadStore
 from appkit.errors import (
     Conflict,
@@ -117,6 +117,8 @@ class Lease:
         self.is_built_in = is_built_in
         self.held = False
         self.in_doubt = False  # a write failed, and the row may name this instance all the same
+        self.has_ended = False  # the commit that ends the run is known to have landed
+        self.with_ending: Callable[[Outcome], Statement] | None = None  # joins that commit
         self.copied = 0  # how many of the run's events the ledger has
         self._database, self._store, self._quota = database, store, quota
 
@@ -198,6 +200,8 @@ class Lease:
         `events` are those after the first `copied`. A failed write is retried for `patience` times
         `RETRY_SECONDS`. Raises `LeaseLost` if another instance has taken the run.
         """
+        if move is END and self.with_ending and events and isinstance(events[-1], Ended):
+            books = [*books, self.with_ending(events[-1].outcome)]
         upto = self.copied + len(events)
         journal = self._journal(upto, events) if events and self.entry.resumable else None
         chars = len(str(journal.values[-1])) if journal else 0
@@ -234,7 +238,7 @@ class Lease:
                 await asyncio.sleep(min(0.02 * 2**failures, 1))
                 failures += 1
         self.entry.mark, self.copied = mark, max(self.copied, upto)
-        self.held = not self._lets_go(move)
+        self.held, self.has_ended = not self._lets_go(move), move is END
         if size:
             self._quota.add(self.entry.user_id, size)
 

@@ -22,6 +22,7 @@ from appkit.errors import Unavailable
 from appkit.stores import timing
 from appkit.stores.books import Books
 from appkit.stores.database import Database, Unmet, may
+from appkit.stores.errands import Errands
 from appkit.stores.files import FileStore
 from appkit.stores.guarded import guarded
 from appkit.stores.lease import Lease, LedgerEntry, is_free, is_unchanged
@@ -66,6 +67,7 @@ class Survey(NamedTuple):
     due: list[LedgerEntry]  # nobody holds them, and their time has come
     next_wake_at: int | None
     held_elsewhere: bool
+    has_errands: bool
 
 
 class Ledger:
@@ -73,7 +75,7 @@ class Ledger:
         self.store = guarded(store)
         self.database = database
         self.keeps_notes = self.store is store  # for certain: no code of the user's is in the way
-        self.books = Books(database)
+        self.books, self.errands = Books(database), Errands(database)
         self.quota = Quota(self.store, database, self._tidy)
         self._is_built_in = database_of(store) is database
         self.files = FileStore(database, self.quota, None if self._is_built_in else self.store)
@@ -90,6 +92,7 @@ class Ledger:
         chores = self._renewing, self._sharing, self._watching, self.quota.writing
         for chore in *chores, self.files.sweeping, self.files.reclaiming, self.files.lent.sweeping:
             await self._chores.enter_async_context(chore)
+        await self._chores.enter_async_context(self.errands)
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -135,10 +138,11 @@ class Ledger:
         """
         alive, now, me = self.database.dialect.alive, now_ms(), self.database.instance
         outlook = f"""SELECT (SELECT min(wake_at) FROM ledger WHERE wake_at > $1),
-            EXISTS (SELECT 1 FROM ledger WHERE wake_at = 0 AND instance <> $2 AND {alive})"""
-        [[next_wake_at, held_elsewhere]] = await self.database.read(outlook, now, me)
+            EXISTS (SELECT 1 FROM ledger WHERE wake_at = 0 AND instance <> $2 AND {alive}),
+            EXISTS (SELECT 1 FROM errands)"""
+        [[next_wake_at, *flags]] = await self.database.read(outlook, now, me)
         due = f"WHERE wake_at <= $1 AND NOT {alive} ORDER BY wake_at LIMIT $2"
-        return Survey(await self._entries(due, now, limit), next_wake_at, bool(held_elsewhere))
+        return Survey(await self._entries(due, now, limit), next_wake_at, *map(bool, flags))
 
     async def postpone(self, entry: LedgerEntry, wake_at: int) -> None:
         later = """UPDATE ledger SET wake_at = CAST($3 AS BIGINT),

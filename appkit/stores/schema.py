@@ -240,6 +240,21 @@ _BOTH_2 = [
     "CREATE INDEX thread_files_by_file ON thread_files (file_id)",
 ]
 
+
+def _errands(time_type: str) -> list[str]:
+    table = f"""CREATE TABLE errands (
+        id TEXT PRIMARY KEY,
+        kind TEXT NOT NULL,
+        since BIGINT NOT NULL,
+        version INTEGER NOT NULL DEFAULT 0,
+        deaths INTEGER NOT NULL DEFAULT 0,
+        wake_at BIGINT NOT NULL DEFAULT 0,
+        instance TEXT NOT NULL DEFAULT '',
+        expires_at {time_type},
+        details TEXT NOT NULL)"""
+    return [table, "CREATE INDEX errands_by_wake ON errands (wake_at)"]
+
+
 _CHUNKS = """CREATE TABLE file_chunks (
     file_id TEXT NOT NULL REFERENCES files ON DELETE CASCADE,
     position INTEGER NOT NULL,
@@ -275,6 +290,7 @@ _POSTGRES_2 = [
     "DROP VIEW runs",
     "ALTER TABLE leases RENAME TO ledger",
     *_BOTH_2,
+    *_errands("TIMESTAMPTZ"),
     *_POSTGRES_CHUNKS,
     # Version 1 holds threads through these views. It would end a run that we can take up again,
     # and wait for ever behind one that is waiting, so it sees neither.
@@ -305,7 +321,7 @@ _POSTGRES_2 = [
 # Entry N takes the schema from version N to N + 1.
 MIGRATIONS: list[dict[Engine, list[str]]] = [
     {"sqlite": _THREADS, "postgres": _THREADS + _POSTGRES_1},
-    {"sqlite": [*_SQLITE_2, *_BOTH_2, _CHUNKS], "postgres": _POSTGRES_2},
+    {"sqlite": [*_SQLITE_2, *_BOTH_2, *_errands("REAL"), _CHUNKS], "postgres": _POSTGRES_2},
 ]
 
 

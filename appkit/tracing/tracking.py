@@ -219,6 +219,20 @@ class Assessments:
         created: str | None = reply.get("assessment", reply).get("assessment_id")
         return created
 
+    async def find(self, trace_id: str, name: str, source_id: str) -> str | None:
+        """The id of the assessment that a source has given a trace under a name, if it has."""
+        place, bare = split_trace_id(trace_id)
+        path = f"/api/4.0/mlflow/traces/{place}/{bare}/info"
+        params = {"sql_warehouse_id": self._warehouse_id} if place and self._warehouse_id else {}
+        reply = await self._server.request(
+            "GET", path if place else f"/api/3.0/mlflow/traces/{bare}", params=params
+        )
+        for each in reply.get("trace", {}).get("trace_info", {}).get("assessments", ()):
+            source = each.get("source", {}).get("source_id")
+            if (each.get("assessment_name"), source) == (name, source_id):
+                return str(each["assessment_id"])
+        return None
+
     async def update(self, trace_id: str, assessment_id: str, fields: Json) -> None:
         changed = {"assessment_id": assessment_id, **fields}
         await self._request("PATCH", trace_id, f"/{assessment_id}", changed, ",".join(fields))

@@ -6,8 +6,10 @@ import pytest
 
 from appkit import create_agent
 from appkit.client import ApiError
+from appkit.stores import errands
 from appkit.testing import ScriptedModel
 from tests.standin.mlflow import IN_CATALOG, Mlflow
+from tests.support.postgres import eventually
 from tests.support.redaction import CARD, Redact
 
 
@@ -89,3 +91,99 @@ async def test_so_has_an_experiment_in_unity_catalog(serve, workspace, services,
         await vote(client, chat, value)
         await mlflow.until(lambda: votes() == expected)  # noqa: B023
     assert mlflow.warehouses == {"w1"}
+
+
+@pytest.fixture
+async def traced(company, workspace, services, monkeypatch):
+    """Ann's client, and an answer of hers whose trace MLflow has."""
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", IN_CATALOG)
+    [mlflow], ann = services, await company("One", "Two")
+    await ann.ask("The first trace finds out where the experiment keeps them")
+    await mlflow.until(lambda: mlflow.infos)
+    chat = await ann.ask("Go")
+    await mlflow.whole(chat.trace_id)
+    yield mlflow, ann, chat
+    mlflow.answering.set()
+
+
+def copies(mlflow, chat):
+    return [each.feedback.value.bool_value for each in mlflow.assessments[chat.trace_id]]
+
+
+async def nothing_left_in(database):
+    async def is_empty():
+        return await asyncio.to_thread(database.sql, "SELECT count(*) FROM errands") == "0"
+
+    await eventually(is_empty)
+
+
+async def test_a_vote_outlasts_an_outage_and_a_restart(traced, company, database):
+    mlflow, ann, chat = traced
+    mlflow.outage = True
+    await vote(ann, chat, "up")
+    await mlflow.missed.wait()
+
+    await company(after=ann)
+    mlflow.outage = False
+
+    await mlflow.until(lambda: copies(mlflow, chat))
+    await nothing_left_in(database)
+    assert copies(mlflow, chat) == [True]
+
+
+@pytest.mark.parametrize(("last", "expected"), [("down", [False]), (None, [])])
+@pytest.mark.parametrize("stops", [False, True])
+async def test_the_last_vote_wins_over_one_that_another_instance_is_copying(
+    traced, company, database, stops, last, expected
+):
+    mlflow, ann, chat = traced
+    mlflow.answering.clear()
+    await vote(ann, chat, "up")
+    await mlflow.until(lambda: copies(mlflow, chat))
+
+    await vote(await company(after=ann if stops else None), chat, last)
+    mlflow.answering.set()
+
+    await mlflow.until(lambda: copies(mlflow, chat) == expected)
+    await nothing_left_in(database)
+    assert copies(mlflow, chat) == expected
+
+
+async def test_a_vote_whose_copy_was_deleted_in_mlflow_is_copied_anew(traced, database):
+    mlflow, ann, chat = traced
+    await vote(ann, chat, "up")
+    await nothing_left_in(database)
+    mlflow.assessments[chat.trace_id].clear()
+
+    await vote(ann, chat, "down")
+
+    await nothing_left_in(database)
+    assert copies(mlflow, chat) == [False]
+
+
+async def test_a_vote_that_mlflow_never_takes_is_given_up(traced, database, logs, monkeypatch):
+    monkeypatch.setattr(errands, "PATIENCE_MS", 0)
+    mlflow, ann, chat = traced
+    mlflow.outage = True
+
+    await vote(ann, chat, "up")
+
+    await nothing_left_in(database)
+    assert [e["kind"] for e in logs if e["event"] == "gave up an errand"] == ["vote"]
+    assert (await ann.thread(chat.thread_id))["messages"][-1]["feedback"] == {"value": "up"}
+
+
+async def test_a_real_mlflow_gets_no_second_copy_if_the_first_went_unrecorded(
+    company, experiment, database
+):
+    chat = await (ann := await company("One")).ask("Go")
+    await experiment.trace(chat.trace_id)
+    await vote(ann, chat, "up")
+    await nothing_left_in(database)
+    database.sql("UPDATE feedback SET assessment_id = NULL")  # as after a crash
+
+    await vote(ann, chat, "down")
+
+    await nothing_left_in(database)
+    found = (await experiment.trace(chat.trace_id)).info.assessments
+    assert [each.value for each in found] == [False]

@@ -58,7 +58,9 @@ class Mlflow:
         self.metrics = {}
         self.run = None
         self.warehouses = set()
-        self.missed = asyncio.Event()  # feedback came for a trace that is not here
+        self.missed = asyncio.Event()  # feedback came in an outage, or for an unknown trace
+        self.answering = asyncio.Event()  # clear it, and a new assessment is kept but unanswered
+        self.answering.set()
         self.open = asyncio.Event()  # clear it, and new traces hang
         self.open.set()
         self.forbidden = None  # a part of the paths that get 403
@@ -84,6 +86,8 @@ class Mlflow:
             web.post(v3, self.start_trace),
             web.get(v2 + "/traces/{id}/credentials-for-data-upload", self.upload_address),
             web.route("*", "/.well-known/storage/{id}", self.upload),  # signed, so needs no login
+            web.get(v3 + "/{id}", self.trace_info),
+            web.get(v4 + "/{place}/{id}/info", self.trace_info),
             web.post(v3 + "/{id}/assessments", self.assess),
             web.post("/api/2.0/otel/v1/traces", self.otlp),
             web.post(v4 + "/{place}/link-to-run/batchCreate", self.link_in_catalog),
@@ -185,6 +189,17 @@ class Mlflow:
         self._keep(self.infos, self._catalog_id(request, info), info)
         return web.json_response(json_format.MessageToDict(info))
 
+    async def trace_info(self, request):
+        place, bare = request.match_info.get("place"), request.match_info["id"]
+        trace_id = f"trace:/{place}/{bare}" if place else bare
+        self._take_feedback(trace_id)
+        if place:
+            self.warehouses.add(request.query.get("sql_warehouse_id"))
+        reply = (self.v4.GetTraceInfo if place else self.v3.GetTraceInfoV3).Response()
+        reply.trace.trace_info.CopyFrom(self.infos[trace_id])
+        reply.trace.trace_info.assessments.extend(self.assessments[trace_id])
+        return web.json_response(json_format.MessageToDict(reply, preserving_proto_field_name=True))
+
     async def assess(self, request):
         assessment = (await self._parse(request, self.v3.CreateAssessment)).assessment
         require(assessment.trace_id == request.match_info["id"], "The trace ids differ.")
@@ -193,7 +208,9 @@ class Mlflow:
     async def assess_in_catalog(self, request):
         assessment = await self._parse(request, self.v4.Assessment)
         self.warehouses.add(request.query.get("sql_warehouse_id"))
-        return self._assess(self._catalog_id(request, assessment), assessment)
+        reply = self._assess(self._catalog_id(request, assessment), assessment)
+        await self.answering.wait()
+        return reply
 
     async def reassess_in_catalog(self, request):
         new = await self._parse(request, self.v4.Assessment)
@@ -231,11 +248,15 @@ class Mlflow:
         require(body.trace_id == request.match_info["id"], "The trace ids differ.")
         return f"trace:/{PLACE}/{body.trace_id}"
 
+    def _take_feedback(self, trace_id):
+        if self.outage or trace_id not in self.infos:
+            self.missed.set()
+        require(not self.outage, "Down.", web.HTTPInternalServerError, "INTERNAL_ERROR")
+        exists(trace_id in self.infos, "The trace")
+
     def _assess(self, trace_id, assessment):
         require(re.fullmatch(r"[\w-]+", assessment.assessment_name, re.ASCII), "Bad name.")
-        if trace_id not in self.infos:
-            self.missed.set()
-        exists(trace_id in self.infos, "The trace")
+        self._take_feedback(trace_id)
         assessment.assessment_id = f"a-{uuid.uuid4().hex}"
         self.assessments[trace_id].append(assessment)
         self._changed.set()

@@ -1,0 +1,77 @@
+"""Calls a run's `on_end` hooks at least once, and once if its process lives.
+
+The commit that ends a run also records an errand for them. The run's own stream then calls them,
+and the errand is deleted. If the process dies first, another finds the errand and calls them.
+"""
+
+from typing import Any
+
+import msgspec
+
+from appkit.concurrency.pacing import LARGE_BYTES, give_way
+from appkit.core.caller import Caller
+from appkit.core.hooks import overriding
+from appkit.core.messages import Outcome, Record, new_id
+from appkit.registry.registry import Registry
+from appkit.runtime.hooking import tell_of_ending
+from appkit.runtime.jobs import JobContext, run_context
+from appkit.runtime.recovery import MAX_QUEUED_MS
+from appkit.runtime.turn import Services
+from appkit.stores.database import Statement
+from appkit.stores.errands import Errand, Errands
+
+KIND = "on_end"
+
+
+class _Details(Record, frozen=True):
+    """What the hooks are given, but never the token. The thread may be gone by then."""
+
+    user_id: str
+    email: str | None
+    may_act_as_app: bool
+    thread_id: str
+    inputs: dict[str, Any]
+    outcome: Outcome
+
+
+class Promise:
+    """The errand that a run which is about to end leaves for its hooks."""
+
+    def __init__(self, context: JobContext, errands: Errands) -> None:
+        opened = context.recorder.log.opened
+        who = context.caller.user_id, opened.email, opened.may_act_as_app
+        self._run = *who, context.thread_id, opened.inputs
+        self._id, self._errands = new_id(), errands
+
+    def statement(self, outcome: Outcome) -> Statement:
+        return self._errands.promising(self._id, KIND, _Details(*self._run, outcome))
+
+    def settle(self, is_kept: bool) -> None:
+        self._errands.settle(self._id, is_kept)
+
+
+def is_wanted(context: JobContext) -> bool:
+    hooks = context.hooks_of("")
+    return bool(hooks and overriding(hooks, "on_end"))
+
+
+async def call(context: JobContext, outcome: Outcome) -> None:
+    """Call the hooks of a run that has just ended in this process."""
+    if hooks := context.hooks_of(""):
+        seconds = context.services.limits.tool_call_timeout_ms / 1000
+        await tell_of_ending(hooks, context.for_hooks(outcome.agent), outcome, seconds)
+
+
+async def call_again(services: Services, registry: Registry, errand: Errand) -> bool:
+    """Call the hooks that a process left. Like a run, it waits a while for an unknown agent."""
+    if len(errand.details) > LARGE_BYTES:
+        await give_way()
+    run = msgspec.json.decode(errand.details, type=_Details)
+    agent = registry.agents.get(run.outcome.agent)
+    if agent is None and errand.age_ms < MAX_QUEUED_MS:
+        return False
+    hooks = [*services.hooks, *(agent.definition.hooks if agent else ())]
+    caller = Caller(run.user_id, run.email, None, run.may_act_as_app)
+    ctx = run_context(services, caller, run.outcome.agent, run.thread_id, run.inputs)
+    await tell_of_ending(hooks, ctx, run.outcome, services.limits.tool_call_timeout_ms / 1000)
+    return True
