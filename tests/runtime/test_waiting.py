@@ -246,6 +246,7 @@ async def test_deleting_a_thread_leaves_nothing_of_its_waiting_run(launch, datab
     await client.request("DELETE", f"threads/{chat.thread_id}")
 
     database.sql("DELETE FROM audit")
+    database.sql("DELETE FROM audit_arguments")
     assert ":31337" not in database.dump()
     assert database.sql("SELECT count(*) FROM ledger") == "0"
 
