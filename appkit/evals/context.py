@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
 
-from appkit.client import Chat
 from appkit.concurrency.blocking import in_thread
 from appkit.core.files import File, Given, listed
 from appkit.core.messages import Source
@@ -55,6 +54,10 @@ class Skipped(BaseException):
     """Not an `Exception`, so that an eval's own `except` lets it through."""
 
 
+class _FailedReply(str):
+    """A spoilt turn's reply. The type tells it from equal text that came from a good answer."""
+
+
 class EvalContext:
     """What an eval talks to the agent through. A failed assertion is recorded, not raised."""
 
@@ -64,12 +67,11 @@ class EvalContext:
         self.input, self.expected = row
         self.assertions: list[Assertion] = []
         self.judge = Judge(lambda question: awaits.watch(self._judge(judge, question)))
-        self.on_whole_answers: list[Assertion] = []  # no failure of the app explains their misses
+        self.unexcused: list[Assertion] = []  # a miss of one may be a wrong answer, so it is final
         self._conversation = conversation
         self._awaits = awaits
         self._never_called: set[str] = set()
         self._errors: list[Exception] = []
-        self._has_read_last = False  # whether the eval has looked at the last turn's answer
 
     def send(
         self,
@@ -92,7 +94,6 @@ class EvalContext:
                 or inspect.iscoroutinefunction(approve)  # its result would be truthy
             ):
                 raise ConfigError("approve is True, False or a plain function of (name, args).")
-        self._has_read_last = False
         return self._awaits.watch(self._conversation.send(message, approve, files, inputs))
 
     def reset(self) -> None:
@@ -109,27 +110,30 @@ class EvalContext:
     @property
     def reply(self) -> str:
         """The agent's last message in the last turn."""
-        return turn.reply if (turn := self._read_turn()) else ""
+        if not self.turns:
+            return ""
+        turn = self.turns[-1]
+        return _FailedReply(turn.reply) if turn.spoilt else turn.reply
 
     @property
     def tool_calls(self) -> list[str]:
         """The names of the tools that the last turn called."""
-        return [call.name for call in turn.calls] if (turn := self._read_turn()) else []
+        return [call.name for call in self.turns[-1].calls] if self.turns else []
 
     @property
     def output(self) -> Any:
         """The last turn's typed answer, as JSON's own types."""
-        return chat.output if (chat := self._read_chat()) else None
+        return chat.output if (chat := self._conversation.last) else None
 
     @property
     def files(self) -> list[File]:
         """The files that the last turn's tools gave."""
-        return chat.files if (chat := self._read_chat()) else []
+        return chat.files if (chat := self._conversation.last) else []
 
     @property
     def sources(self) -> list[Source]:
         """The sources that the last turn's answer cites."""
-        return chat.sources if (chat := self._read_chat()) else []
+        return chat.sources if (chat := self._conversation.last) else []
 
     @property
     def session_id(self) -> str | None:
@@ -138,7 +142,8 @@ class EvalContext:
     def succeeded(self) -> AssertionHandle:
         """The last turn ran to a complete answer."""
         problem = self.turns[-1].problem if self.turns else "no message was sent"
-        return self._record("succeeded", Match(problem is None, detail=problem), self.turns[-1:])
+        match = Match(problem is None, detail=problem)
+        return self._record("succeeded", match, _spoilt(self.turns[-1:]))
 
     def called_tool(self, name: str, *, disposition: str | None = None) -> AssertionHandle:
         """Some turn called the tool, and the call ended as `disposition`, or else ok or denied."""
@@ -156,18 +161,18 @@ class EvalContext:
         calls = self._calls(name)
         seen = _described(calls) if self.turns else "no message was sent"
         match = _match(bool(self.turns) and not calls, seen)
-        return self._record(f"notCalledTool({name})", match, [])  # no failure excuses a call
+        return self._record(f"notCalledTool({name})", match, False)  # no failure excuses a call
 
     def check(self, value: object, matcher: Matcher) -> AssertionHandle:
-        replied = [turn for turn in self.turns if turn.reply is value]
-        return self._record("check", apply(matcher, value), replied[-1:] or self._in_view())
+        is_excused = isinstance(value, _FailedReply) or self.has_only_failed_turns()
+        return self._record("check", apply(matcher, value), is_excused)
 
     def record_failed_assert(self, detail: str) -> None:
-        self._record("assert", Match(False, detail=detail), self._in_view())
+        self._record("assert", Match(False, detail=detail), self.has_only_failed_turns())
 
-    def sees_spoilt_answer(self) -> bool:
-        """Whether a failure of the app may be why the eval's own code raised."""
-        return _spoilt(self._in_view())
+    def has_only_failed_turns(self) -> bool:
+        """Whether the app's failure explains any miss, as no value can come from a good answer."""
+        return _spoilt(self.turns)
 
     async def conclude(self) -> None:
         """After the eval's last line, check for anything that would let it pass by accident."""
@@ -176,7 +181,8 @@ class EvalContext:
             raise self._errors[0]
         for number, turn in enumerate(self.turns, 1):
             if turn.failure and not turn.examined:
-                self._record(f"succeeded(turn {number})", Match(False, detail=turn.failure), [turn])
+                match = Match(False, detail=turn.failure)
+                self._record(f"succeeded(turn {number})", match, turn.spoilt)
         if self._never_called:
             known = await self._conversation.tool_names()
             if (name := min(self._never_called.difference(known), default=None)) is not None:
@@ -191,7 +197,7 @@ class EvalContext:
             turn = self.turns[-1]
             score, rationale = await model.score(question, turn.message, turn.reply)
         match = Match(score >= JUDGE_THRESHOLD, score, rationale)
-        return self._record(f"judge.{question.name}", match, [turn], is_judge=True)
+        return self._record(f"judge.{question.name}", match, turn.spoilt, is_judge=True)
 
     @contextmanager
     def _keeping_errors(self) -> Iterator[None]:
@@ -205,18 +211,6 @@ class EvalContext:
             self._errors.append(error)
             raise
 
-    def _read_turn(self) -> EvalTurn | None:
-        self._has_read_last = True
-        return self.turns[-1] if self.turns else None
-
-    def _read_chat(self) -> Chat | None:
-        self._has_read_last = True
-        return self._conversation.last
-
-    def _in_view(self) -> list[EvalTurn]:
-        """Return the turns that the eval's values may have come from."""
-        return self.turns[-1:] if self._has_read_last else self.turns
-
     def _called(
         self, label: str, name: str, args: Mapping[str, Any], disposition: str | None
     ) -> AssertionHandle:
@@ -226,8 +220,7 @@ class EvalContext:
         found = any(call.disposition in wanted and _contains(call.args, args) for call in calls)
         seen = _described(calls) if calls else self._tools_called()
         match = _match(found, f"expected {quote(args)}; {seen}" if args else seen)
-        # Any turn that failed might have made the call.
-        return self._record(label, match, [turn for turn in self.turns if turn.spoilt])
+        return self._record(label, match, self.has_only_failed_turns())
 
     def _calls(self, name: str) -> list[EvalCall]:
         return [call for turn in self.turns for call in turn.calls if call.name == name]
@@ -237,12 +230,12 @@ class EvalContext:
         return f"the tools called were {', '.join(names)}" if names else "no tool was called"
 
     def _record(
-        self, label: str, match: Match, about: list[EvalTurn], is_judge: bool = False
+        self, label: str, match: Match, is_excused: bool, is_judge: bool = False
     ) -> AssertionHandle:
         assertion = Assertion(label, "gate", match.passed, match.score, match.detail, is_judge)
         self.assertions.append(assertion)
-        if not _spoilt(about):
-            self.on_whole_answers.append(assertion)
+        if not is_excused:
+            self.unexcused.append(assertion)
         return AssertionHandle(assertion)
 
 

@@ -31,7 +31,6 @@ class EvalConversation:
     last: Chat | None = None
     turns: list[EvalTurn] = field(default_factory=list)
     trace_ids: list[str] = field(default_factory=list)
-    _spoilt: bool = False  # the app has failed in this thread
     _opening: asyncio.Task[Chat] | None = None
 
     async def send(
@@ -43,27 +42,28 @@ class EvalConversation:
     ) -> None:
         located = (self.folder / f if isinstance(f, str | os.PathLike) else f for f in files)
         problem: str | None = "the turn was cut short"
+        spoilt = False
         self._opening = None
         try:
             loaded = [await load(file) for file in located]
             async with asyncio.timeout(self.turn_seconds):
                 chat = await self._start(message, loaded, inputs)
                 problem = await _follow(chat, approve)
-            self._spoilt |= chat.status == "failed" or chat.reason == "interrupted"
+            spoilt = chat.status == "failed" or chat.reason == "interrupted"
         except ApiError as error:
             problem = str(error)
-            self._spoilt |= not 400 <= error.status < 500
+            spoilt = not 400 <= error.status < 500
         except TimeoutError:
             problem = f"the turn took over {self.turn_seconds} s. To allow more, set a timeout."
-            self._spoilt = True
+            spoilt = True
         except Exception as error:  # the turn keeps it, in case the eval catches it
             problem = str(error) or repr(error)
             raise
         finally:
-            self._record(message, await self._settle(), problem)
+            self._record(message, await self._settle(), problem, spoilt)
 
     def reset(self) -> None:
-        self.thread_id, self._spoilt = None, False
+        self.thread_id = None
 
     @property
     def infra_failure(self) -> bool:
@@ -116,16 +116,16 @@ class EvalConversation:
             chat.disconnect()
         return chat
 
-    def _record(self, message: str, chat: Chat | None, problem: str | None) -> None:
+    def _record(self, message: str, chat: Chat | None, problem: str | None, spoilt: bool) -> None:
         self.last = chat
         if chat is None:
-            self.turns.append(EvalTurn(message, "", [], problem, self._spoilt))
+            self.turns.append(EvalTurn(message, "", [], problem, spoilt))
             return
         calls = [
             EvalCall(c.name, c.args, c.output, c.is_error, c.disposition) for c in chat.tool_calls
         ]
         reply = (chat.messages or [""])[-1]
-        self.turns.append(EvalTurn(message, reply, calls, problem, self._spoilt))
+        self.turns.append(EvalTurn(message, reply, calls, problem, spoilt))
         self.thread_id = chat.thread_id or self.thread_id
         self.trace_ids += [chat.trace_id] if chat.trace_id else []
 

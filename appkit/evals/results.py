@@ -34,7 +34,7 @@ class EvalTurn(msgspec.Struct):
     reply: str
     calls: list[EvalCall]
     failure: str | None  # why the turn is not a success
-    spoilt: bool  # the app failed in this turn, or earlier in its thread
+    spoilt: bool  # the app failed in this turn, so another attempt may do better
     examined: bool = False
 
     @property

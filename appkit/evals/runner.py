@@ -187,7 +187,7 @@ class EvalRunner:
             turns=[] if passed else conversation.turns,
         )
         mishap = ending.is_mishap if isinstance(ending, Error) else conversation.infra_failure
-        return result, not passed and mishap and not self._missed(t.on_whole_answers)
+        return result, not passed and mishap and not self._missed(t.unexcused)
 
     async def _play(
         self, case: Case, t: EvalContext, timeout_ms: int | None
@@ -209,7 +209,7 @@ class EvalRunner:
             if isinstance(error, AssertionError):  # a finding, like any other missed gate
                 t.record_failed_assert(fault)
             elif not deadline.expired():
-                return Error(fault, isinstance(error, MISHAPS) or t.sees_spoilt_answer())
+                return Error(fault, isinstance(error, MISHAPS) or t.has_only_failed_turns())
         return Error(f"eval timed out after {timeout_ms}ms", True) if deadline.expired() else skip
 
 

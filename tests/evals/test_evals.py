@@ -367,12 +367,20 @@ async def test_a_miss_is_retried_only_if_a_failed_turn_explains_it(url, tmp_path
         "late_both": late + "t.check(t.reply, equals('x')); t.check(first, equals('x'))",
         "forbidden": "await t.send('close'); await t.send('fail'); t.not_called_tool('close')",
         "afresh": "await t.send('fail'); t.reset(); await t.send('hi'); assert t.reply == 'x'",
+        "follow_up": "await t.send('fail'); await t.send('hi'); assert t.reply == 'x'",
+        "read": late + "print(t.reply); t.check(first.upper(), equals('x'))",
+        "read_assert": late + "print(t.output); assert first == 'x'",
+        "read_parse": late + "print(t.reply); int(first)",
+        "empty": late + "t.check(first.partition(':')[2], equals('x'))",
+        "uncalled": late + "t.called_tool('weather')",
     }
     explained = {
-        "second": late + "t.check(t.reply.upper(), equals('x')); t.called_tool('close')",
-        "second_parse": late + "int(t.reply)",
-        "second_output": late + "assert t.output",
-        "follow_up": "await t.send('fail'); await t.send('hi'); assert t.reply == 'x'",
+        "check": "await t.send('fail'); t.check(t.reply.upper(), equals('x'))",
+        "call": "await t.send('fail'); t.called_tool('close')",
+        "parse_failed": "await t.send('fail'); int(t.reply)",
+        "output": "await t.send('fail'); assert t.output",
+        "second": late + "t.succeeded(); t.check(t.reply, equals('x'))",
+        "recovered": "await t.send('fail'); await t.send('hi'); assert t.reply",
     }
     evals(tmp_path, **{name: eval_file(body) for name, body in (wrong | explained).items()})
     evals(tmp_path, slow=eval_file("await asyncio.Event().wait()", "timeout_ms=1"))
