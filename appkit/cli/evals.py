@@ -91,7 +91,10 @@ def evaluate(reporter: str, output: Path | None, min_pass_rate: float | None, **
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     with redirect_stdout(sys.stderr if render else sys.stdout):  # also what evals and tools print
         console = reports.Console()
-        results = run(_stoppable(runner.evaluate(runner.Options(**flags), console)))
+        try:
+            results = run(_stoppable(runner.evaluate(runner.Options(**flags), console)))
+        except SystemExit:  # it stops the whole loop, and its code may be 0
+            raise ConfigError("A task called exit(), so the evals did not finish.") from None
         passed = console.verdict(results, min_pass_rate)
     if render and output:
         with _writing(output):

@@ -167,8 +167,8 @@ class EvalContext:
         is_excused = isinstance(value, _FailedReply) or self.has_only_failed_turns()
         return self._record("check", apply(matcher, value), is_excused)
 
-    def record_failed_assert(self, detail: str) -> None:
-        self._record("assert", Match(False, detail=detail), self.has_only_failed_turns())
+    def record_miss(self, label: str, detail: str) -> None:
+        self._record(label, Match(False, detail=detail), self.has_only_failed_turns())
 
     def has_only_failed_turns(self) -> bool:
         """Whether the app's failure explains any miss, as no value can come from a good answer."""
@@ -176,7 +176,7 @@ class EvalContext:
 
     async def conclude(self) -> None:
         """After the eval's last line, check for anything that would let it pass by accident."""
-        self._awaits.require(self)
+        await self._awaits.require()
         if self._errors:
             raise self._errors[0]
         for number, turn in enumerate(self.turns, 1):

@@ -28,7 +28,6 @@ class EvalFile:
     path: Path
     config: EvalConfig  # the agent's
     definition: Eval | ConfigError
-    has_assert: bool = False  # a plain one, which leaves no record when it holds
 
 
 def find_evals(root: Path, wanted: str, tags: Collection[str]) -> list[EvalFile]:
@@ -110,8 +109,7 @@ def _load(root: Path, name: str, path: Path) -> EvalFile:
         _refuse_idle_lines(tree, path.relative_to(root))
     except DefinitionError as error:
         return EvalFile(name, agent, path, config, error)
-    has_assert = any(isinstance(node, ast.Assert) for node in ast.walk(tree))
-    return EvalFile(name, agent, path, config, definition, has_assert)
+    return EvalFile(name, agent, path, config, definition)
 
 
 def _refuse_shadowing(tree: ast.Module, definition: Eval, source: Path) -> None:
@@ -127,9 +125,26 @@ def _refuse_idle_lines(tree: ast.Module, source: Path) -> None:
     """Raise if a line looks like a check and is none, as with `t.reply == "Oslo"`."""
     for node in ast.walk(tree):
         match node:
-            case ast.Expr(ast.Compare() | ast.Attribute(attr="succeeded")):
-                problem = "this line checks nothing. Use `assert`, or call an assertion of `t`."
-                raise DefinitionError(Fault(problem, source, node.lineno))
+            case ast.Expr(value) if _is_only_a_value(value):
+                advice = "Use `assert`, or call an assertion of `t`."
+            case ast.Assert(ast.Tuple() | ast.GeneratorExp() | ast.Attribute(attr="succeeded")):
+                advice = "A tuple, a generator or a method is always true."
+            case _:
+                continue
+        raise DefinitionError(Fault(f"this line checks nothing. {advice}", source, node.lineno))
+
+
+def _is_only_a_value(node: ast.expr) -> bool:
+    match node:
+        case ast.Compare() | ast.UnaryOp() | ast.GeneratorExp() | ast.Attribute(attr="succeeded"):
+            return True
+        case ast.Tuple([part, *_]) | ast.BoolOp(values=[*_, part]) | ast.Call(ast.Call() as part):
+            return _is_only_a_value(part)
+        case ast.Call(ast.Name(name)):
+            return name in ("includes", "equals", "matches", "Match", "all", "any")
+        case ast.Call(ast.Attribute(attr=name)):
+            return name in ("startswith", "endswith")
+    return False
 
 
 def _only(root: Path, path: Path, kind: type[T], spelled: str) -> T:

@@ -1,7 +1,7 @@
 """Matchers, for `t.check`, and the verdicts that they give."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from numbers import Number
 from typing import Any, NoReturn
@@ -26,6 +26,8 @@ class Match:
                 f"A verdict is True or False, not the number {passed}. Compare it with "
                 "something, or give it as the score in Match(passed, score)."
             )
+        if isinstance(passed, Iterable) or callable(passed):  # "no" and [False] would be true
+            raise ConfigError(f"A verdict is True or False, not {quote(passed)}.")
         # From numpy, say, these are not yet JSON's types.
         self.passed = bool(passed)
         self.score = None if self.score is None else float(self.score)

@@ -5,7 +5,6 @@ Each eval is one case, or one case for each row of its dataset.
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +13,7 @@ from appkit.client import ApiError, Client
 from appkit.concurrency.blocking import in_thread
 from appkit.core.settings import env
 from appkit.errors import AppKitError, ConfigError, ModelError
-from appkit.evals.awaits import Awaits, noticing_dropped_coroutines
+from appkit.evals.awaits import Awaits, noticing_work
 from appkit.evals.context import AssertionHandle, EvalContext, JudgeModel, Skipped
 from appkit.evals.conversation import EvalConversation
 from appkit.evals.datasets import Row, read_dataset
@@ -57,7 +56,7 @@ async def evaluate(options: Options, console: Console) -> list[EvalResult]:
         if experiment := env("MLFLOW_EXPERIMENT_ID"):
             report = await start_report(experiment, Workspace(), env("DATABRICKS_WAREHOUSE_ID"))
         console.say(f"Evaluating the app at {client.url}")
-        with console.progress(len(cases)) as show, noticing_dropped_coroutines():
+        with console.progress(len(cases)) as show, noticing_work():
             results = await EvalRunner(
                 root=root,
                 client=client,
@@ -169,9 +168,16 @@ class EvalRunner:
             turn_seconds=None if timeout_ms else TURN_SECONDS,
             folder=case.file.path.parent,
         )
-        with closing(Awaits()) as awaits:
-            t = EvalContext(conversation, self.judge, deepcopy(case.row), awaits)
-            ending = await self._play(case, t, timeout_ms)
+        awaits = Awaits(self.root / "server")
+        t = EvalContext(conversation, self.judge, deepcopy(case.row), awaits)
+        try:
+            # In a task of its own, as a failed TaskGroup can leave its task marked as cancelled.
+            ending = await asyncio.create_task(self._play(case, t, timeout_ms))
+        finally:  # however the eval ended, or a retry could hide these
+            for lost in awaits.close():
+                t.record_miss("unawaited", str(fault_of(lost, self.root, case.file.path)))
+        if (worker := asyncio.current_task()) and worker.cancelling():  # the run is being stopped
+            raise asyncio.CancelledError
         error = ending.text if isinstance(ending, Error) else None
         passed = not (error or self._missed(t.assertions))  # a skip does not undo a miss
         result = EvalResult(
@@ -199,15 +205,14 @@ class EvalRunner:
             async with deadline:
                 skip = await _call(case.definition, t)
             await t.conclude()
-            if not (skip or t.turns or t.assertions or case.file.has_assert):
-                raise ConfigError("the eval sent no message and checked nothing.")
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
-            task = asyncio.current_task()
-            if task and task.cancelling():  # the whole run is being stopped
-                raise
+            if not (skip or t.turns or t.assertions):
+                raise ConfigError("the eval sent no message and checked nothing with `t`.")
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # such as that of `exit()` or `pytest.fail()`
             fault = str(fault_of(error, self.root, case.file.path))
             if isinstance(error, AssertionError):  # a finding, like any other missed gate
-                t.record_failed_assert(fault)
+                t.record_miss("assert", fault)
             elif not deadline.expired():
                 return Error(fault, isinstance(error, MISHAPS) or t.has_only_failed_turns())
         return Error(f"eval timed out after {timeout_ms}ms", True) if deadline.expired() else skip

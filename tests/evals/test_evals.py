@@ -152,6 +152,7 @@ async def test_no_eval_passes_by_accident(url, tmp_path):
         "first": ("await t.send('long'); await t.send('hi'); t.succeeded()", "succeeded(turn 1)"),
         "skipped": ("t.check(1, equals(2)); t.skip('later')", "to equal 2"),
         "nothing": ("for _ in []: await t.send('hi')", "checked nothing"),
+        "unreached": ("for _ in []: await t.send('hi'); assert t.reply", "checked nothing"),
         "returns": ("await t.send('hi'); return t.reply == 'bye'", "returned False"),
         "blank": ("t.check('a', includes(''))", "empty text"),
         "any": ("t.check('a', matches(''))", "empty pattern"),
@@ -174,12 +175,12 @@ async def test_no_eval_passes_by_accident(url, tmp_path):
         assert words in json.dumps(results[name])
 
 
-async def outcomes(url, root, failing, passing):
+async def outcomes(url, root, failing, passing, *flags):
     """Run each body as an eval. Those in `failing` must fail, and with the words given."""
     bodies = {name: body for name, (body, _) in failing.items()} | passing
     evals(root, **{name: eval_file(body) for name, body in bodies.items()})
 
-    _, results, _ = await run_json(root, "--url", url, env={"PYTHONWARNINGS": "ignore"})
+    _, results, _ = await run_json(root, "--url", url, *flags, env={"PYTHONWARNINGS": "ignore"})
 
     assert {name for name, result in results.items() if result["passed"]} == passing.keys()
     for name, (_, words) in failing.items():
@@ -200,11 +201,30 @@ async def test_a_miss_is_false_wherever_it_is_used(url, tmp_path):
         "numpy": (hi + "import numpy; return numpy.float64(0) > 1", "False"),
         "zero": (hi + "return t.reply.count('x')", "not the number 0"),
         "compared": (hi + "t.reply == 'x'", ":6: this line checks nothing"),
-        "uncalled": (hi + "t.succeeded", ":6: this line checks nothing"),
+        "pair": (hi + "return t.reply == 'x', 'why'", "A verdict is True or False"),
+        "word": (hi + "return 'FAIL'", "A verdict is True or False"),
+        "lazy": ("t.check('a', lambda r: Match(w in r for w in 'x'))", "A verdict is True"),
+        "method": (hi + "return t.reply.isdigit", "A verdict is True or False"),
     }
+    idle = [
+        "t.succeeded",
+        "not t.reply",
+        "t.reply == 'x', 'why'",
+        "'x' in t.reply and 'y' in t.reply",
+        "includes('x')",
+        "includes('x')(t.reply)",
+        "all(w in t.reply for w in 'x')",
+        "t.reply.startswith('x')",
+        "(t.called_tool(name) for name in 'x')",
+        "assert (t.reply == 'x', 'why')",
+        "assert (w in t.reply for w in 'x')",
+        "assert t.succeeded",
+    ]
+    failing |= {f"idle{n}": (hi + s, ":6: this line checks nothing") for n, s in enumerate(idle)}
     passing = {
         "negated": "t.check('a', lambda r: not includes('x')(r))",
         "searched": "import re; t.check('a', lambda r: Match(re.search('a', r)))",
+        "guarded": hi + "t.reply == 'x' and t.skip(); assert t.reply.startswith('h')",
         "soft": "return t.check(1, equals(2)).soft()",
         "true": hi + "return includes('hi')(t.reply)",
     }
@@ -220,6 +240,7 @@ async def test_a_missing_await_fails_its_own_eval(url, tmp_path):
         "returned": (helper + "return verify(t)", "verify' was never awaited"),
         "skipped": (helper + "later = verify(t); t.skip()", "verify' was never awaited"),
         "thread": (helper + "asyncio.to_thread(print)", "'to_thread' was never awaited"),
+        "result": (helper + "await asyncio.create_task(asyncio.sleep(0, verify(t)))", "never"),
         "gathered": (helper + "asyncio.gather(verify(t))", "verify' was still running"),
     }
     passing = {
@@ -228,6 +249,77 @@ async def test_a_missing_await_fails_its_own_eval(url, tmp_path):
     }
 
     await outcomes(url, tmp_path, failing, passing)
+
+
+# Each `await t.send` after the work has started gives it the time to end.
+WORK = """
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
+loop, pool = asyncio.get_running_loop(), ThreadPoolExecutor()
+def check(): assert 1 == 2, 'lost'
+async def verify(): check()
+async def forever(): await asyncio.Event().wait()
+async def rest(): await t.send('hi'); await t.send('hi')
+"""
+
+
+async def test_a_failure_in_dropped_work_fails_its_own_eval(url, tmp_path):
+    dropped = {
+        "task": "asyncio.create_task(verify())",
+        "future": "asyncio.ensure_future(verify())",
+        "kept": "global kept; kept = asyncio.create_task(verify())",
+        "waited": "await asyncio.wait([asyncio.create_task(verify())])",
+        "too_late": "task = asyncio.create_task(verify()); await rest(); task.cancel()",
+        "nested": "async def outer(): asyncio.create_task(verify())\nawait asyncio.gather(outer())",
+        "gather": "asyncio.gather(verify())",
+        "gather_kept": "kept = asyncio.gather(verify()); await rest(); t.skip()",
+        "shield": "asyncio.shield(verify())",
+        "to_thread": "await asyncio.wait([asyncio.create_task(asyncio.to_thread(check))])",
+        "executor": "await asyncio.wait([loop.run_in_executor(pool, check)]); pool.shutdown()",
+        "submit": "wait([pool.submit(check)])",
+        "map": "pool.map(lambda _: check(), [1]); pool.shutdown()",
+        "thread": "thread = threading.Thread(target=check); thread.start(); thread.join()",
+    }
+    caught = "try: {}\nexcept* AssertionError: pass".format
+    handled = {
+        "awaited": caught("await asyncio.create_task(verify())"),
+        "awaited_late": "global a; a = asyncio.create_task(verify()); await rest()\n"
+        + caught("await a"),
+        "gathered": caught("await asyncio.gather(verify(), verify())"),
+        "returned": "assert all(await asyncio.gather(verify(), return_exceptions=True))",
+        "asked": "a = asyncio.create_task(verify()); await asyncio.wait([a]); assert a.exception()",
+        "group": caught("\n async with asyncio.TaskGroup() as g: g.create_task(verify())"),
+        "threaded": caught("await asyncio.to_thread(check)"),
+        "result": caught("pool.submit(check).result()"),
+        "cancelled": "asyncio.create_task(verify()).cancel()",
+        "harmless": "asyncio.create_task(asyncio.sleep(0))",
+    }
+    failing = {n: (f"{WORK}{body}\nawait rest()", "Error: lost") for n, body in dropped.items()}
+    passing = {name: f"{WORK}{body}\nawait rest()" for name, body in handled.items()}
+
+    await outcomes(url, tmp_path, failing, passing)
+
+
+async def test_work_that_outlives_its_eval_fails_it_unless_cancelled(url, tmp_path):
+    held = "import threading\nheld = threading.Event()"
+    write(tmp_path, {"server/agents/agent/evals/shared.py": held})
+    start = WORK + "from .shared import held\nawait rest()\n"
+    running = {
+        "task": "asyncio.create_task(forever())",
+        "thread": "threading.Thread(target=held.wait).start()",
+        "job": "pool.submit(held.wait)",
+    }
+    failing = {name: (start + body, "was still running") for name, body in running.items()}
+    passing = {
+        "daemon": start + "threading.Thread(target=held.wait, daemon=True).start()",
+        "cancelled": start + "loop.run_in_executor(pool, held.wait).cancel()",
+        "children": start
+        + "async def both(): await asyncio.gather(forever(), asyncio.to_thread(held.wait))\n"
+        + "task = asyncio.create_task(both()); await rest(); task.cancel()",
+        "z_last": start + "held.set()",  # or the command could not exit
+    }
+
+    await outcomes(url, tmp_path, failing, passing, "--concurrency", "1")
 
 
 async def test_a_skip_hides_nothing_that_came_before_it(url, tmp_path):
@@ -291,6 +383,14 @@ async def test_no_run_passes_by_accident(url, tmp_path):
     assert code == 1 and "Every eval was skipped" in said
 
 
+async def test_a_task_that_exits_does_not_pass_the_run(url, tmp_path):
+    evals(tmp_path, exits=eval_file("async def stop(): exit(0)\nawait asyncio.gather(stop())"))
+
+    code, _, err = await cli("agent", "eval", "--url", url, cwd=tmp_path)
+
+    assert code == 1 and "called exit()" in err
+
+
 async def test_a_mistake_in_an_eval_fails_it_alone_and_says_where(url, tmp_path):
     write(tmp_path, {"server/agents/agent/evals/helpers.py": "WORD = 'hi'"})
     evals(
@@ -301,6 +401,8 @@ async def test_a_mistake_in_an_eval_fails_it_alone_and_says_where(url, tmp_path)
         tags=eval_file("pass", "tags='smoke'"),
         raises=eval_file("{}['key']"),
         exits=eval_file("raise SystemExit(0)"),
+        pytest=eval_file("import pytest; pytest.fail('no')"),
+        group=eval_file("async with asyncio.TaskGroup() as g: g.create_task(asyncio.sleep('x'))"),
         cancelled=eval_file("raise asyncio.CancelledError"),
         own_timeout=eval_file("raise TimeoutError('mine')", "timeout_ms=60_000"),
         unawaited=eval_file("await t.send('hi'); t.judge.closed_qa('Polite?')"),
@@ -321,6 +423,8 @@ async def test_a_mistake_in_an_eval_fails_it_alone_and_says_where(url, tmp_path)
         "tags": ":4: define_eval: Expected `array`, got `str` - at `tags`",
         "raises": ":6: KeyError: 'key'",
         "exits": ":6: SystemExit",
+        "pytest": ":6: Failed: no",
+        "group": ":6: ExceptionGroup",
         "cancelled": ":6: CancelledError",
         "own_timeout": ":6: TimeoutError: mine",
         "unawaited": ": a call of t.send or t.judge has no `await`",
@@ -373,6 +477,8 @@ async def test_a_miss_is_retried_only_if_a_failed_turn_explains_it(url, tmp_path
         "read_parse": late + "print(t.reply); int(first)",
         "empty": late + "t.check(first.partition(':')[2], equals('x'))",
         "uncalled": late + "t.called_tool('weather')",
+        "dropped": WORK + "await rest(); asyncio.create_task(verify()); await t.send('fail')",
+        "dropped_slow": WORK + "asyncio.gather(verify()); await rest(); raise TimeoutError",
     }
     explained = {
         "check": "await t.send('fail'); t.check(t.reply.upper(), equals('x'))",
