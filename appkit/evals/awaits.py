@@ -39,6 +39,7 @@ class Awaits:
         self.work: list[_Work] = []
         self.dropped: list[str] = []  # Python's warnings of coroutines that never started
         self.lost: list[BaseException] = []
+        self.raised: set[type[BaseException]] = set()  # by its work, whether lost or not
         self._watched: list[Pending[object]] = []
         _current.set(self)
 
@@ -76,10 +77,11 @@ class Awaits:
     def _release_work(self) -> None:
         """Let go of the work, as Python reports what was dropped only when it is collected."""
         self.lost += [error for work in self.work if not work.is_read and (error := work.error())]
-        has_failures = any(work.error() for work in self.work)
+        raised = {type(error) for work in self.work if (error := work.error())}
+        self.raised |= raised
         while self.work:
             self.work.pop().release()
-        if has_failures:  # `gather` and its like pass an exception on to a future of their own
+        if raised:  # `gather` and its like pass an exception on to a future of their own
             gc.collect()
 
 

@@ -193,7 +193,10 @@ class EvalRunner:
             turns=[] if passed else conversation.turns,
         )
         mishap = ending.is_mishap if isinstance(ending, Error) else conversation.infra_failure
-        return result, not passed and mishap and not self._missed(t.unexcused)
+        # `gather` raises only its first exception, so a mishap may hide a failed check.
+        may_hide_miss = not all(issubclass(kind, MISHAPS) for kind in awaits.raised)
+        is_wrong = self._missed(t.unexcused) or (may_hide_miss and not t.has_only_failed_turns())
+        return result, not passed and mishap and not is_wrong
 
     async def _play(
         self, case: Case, t: EvalContext, timeout_ms: int | None

@@ -478,6 +478,8 @@ async def test_a_miss_is_retried_only_if_a_failed_turn_explains_it(url, tmp_path
         "empty": late + "t.check(first.partition(':')[2], equals('x'))",
         "uncalled": late + "t.called_tool('weather')",
         "dropped": WORK + "await rest(); asyncio.create_task(verify()); await t.send('fail')",
+        "sibling": WORK + "async def slow(): raise TimeoutError\n"
+        "await rest(); await asyncio.gather(slow(), verify())",
         "dropped_slow": WORK + "asyncio.gather(verify()); await rest(); raise TimeoutError",
     }
     explained = {
@@ -486,6 +488,7 @@ async def test_a_miss_is_retried_only_if_a_failed_turn_explains_it(url, tmp_path
         "parse_failed": "await t.send('fail'); int(t.reply)",
         "output": "await t.send('fail'); assert t.output",
         "second": late + "t.succeeded(); t.check(t.reply, equals('x'))",
+        "gathered": WORK + "await t.send('fail'); await asyncio.gather(verify())",
         "recovered": "await t.send('fail'); await t.send('hi'); assert t.reply",
     }
     evals(tmp_path, **{name: eval_file(body) for name, body in (wrong | explained).items()})
