@@ -12,7 +12,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from appkit.core import notes
-from appkit.core.events import Ended, Event
+from appkit.core.events import ApprovalPending, ApprovalResolved, Ended, Event, ToolReturned
 from appkit.core.messages import Disposition, Message, Outcome, Role, Usage, aside_id, now
 from appkit.core.notes import Note
 from appkit.core.text import to_json
@@ -247,6 +247,20 @@ class Bookkeeper:
         if call.began and call.began.alone:
             output = result.content if self._quotes(call) else None
             self._audit(call.id, "call", call, log, disposition=result.disposition, output=output)
+
+    def catch_up(self, missed: Sequence[Event], log: Log) -> None:
+        """Make the entries for events that were never stored, though their messages were.
+
+        A commit is in two parts if it is huge, or if the store is the user's own. The books and
+        the events are in the second, so they are lost together.
+        """
+        asked = {e.approval_id for e in missed if isinstance(e, ApprovalPending | ApprovalResolved)}
+        returned = {event.call_id for event in missed if isinstance(event, ToolReturned)}
+        for call in log.calls.values():
+            if call.asked and call.asked.approval_id in asked:
+                self.noted(call.answered or call.asked, log)
+            if call.result and call.id in returned:
+                self.returned(call.result, log)
 
     def take(self, log: Log, ended: bool) -> list[Statement]:
         """Hand over the statements so far, and one for the tokens spent since the last call."""

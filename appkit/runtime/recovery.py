@@ -100,13 +100,15 @@ def agent_for(
 
 
 async def catch_up(run: Recovered, work: Work) -> None:
-    """Give readers and the thread what they lack, and stop the run if it cannot go on."""
+    """Give readers, the thread and the books what they lack. Stop the run if it cannot go on."""
     recorder, agent = work.context.recorder, work.context.agent
     for event in run.newer:
         recorder.journal.append(event)
     for event in run.missed:
         recorder.journal.append(event, withhold=True)
     recorder.save_later(run.unsaved)
+    if recorder.bookkeeper:
+        recorder.bookkeeper.catch_up(run.missed, run.log)
     if run.missed:  # readers see no new event until these are stored
         await recorder.save()
     if run.last_words:

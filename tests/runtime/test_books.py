@@ -5,12 +5,12 @@ from datetime import UTC, datetime
 
 import pytest
 
-from appkit import Approval, ApprovalPolicy, Limits, Memory, create_agent, tool
+from appkit import Approval, ApprovalPolicy, Limits, Memory, MemoryThreadStore, create_agent, tool
 from appkit.client import ApiError
 from appkit.concurrency.chores import Chore
 from appkit.core.messages import Usage
 from appkit.core.model import Finish
-from appkit.errors import ModelError
+from appkit.errors import ModelError, Unavailable
 from appkit.runtime import housekeeping
 from appkit.stores import books
 from appkit.testing import ScriptedModel, call
@@ -324,3 +324,32 @@ async def test_retention_deletes_idle_threads_and_never_a_waiting_one(
     assert "Stale" not in database.dump()
     assert await ann.as_user("mia").decide(waiting.pending, True)
     assert (await waiting.finish()).text == "Done."
+
+
+@pytest.mark.parametrize(
+    "cut_at", ["INSERT INTO approvals", "DELETE FROM approvals", '"disposition":"ok"']
+)
+async def test_the_books_catch_up_with_a_commit_that_was_cut_after_its_messages(
+    company, impatient, monkeypatch, cut_at
+):
+    ann = await company(BIG, "Done.", "Done.", thread_store=MemoryThreadStore())
+    database, cuts = ann.app.agents.supervisor.ledger.database, [Unavailable("It is away.")]
+    write = database.write
+
+    async def cut_once(*statements):  # the user's own store has the messages by now
+        if cuts and cut_at in str(statements):
+            raise cuts.pop()
+        await write(*statements)
+
+    monkeypatch.setattr(database, "write", cut_once)
+    chat, mia = await asking(ann), ann.as_user("mia")
+    [request] = await mia.approvals()
+    await mia.decide(request, True)
+    await chat.finish()
+
+    entries = sorted((await audit(ann))["entries"], key=lambda entry: entry["kind"])
+    assert [(e["kind"], e["decidedBy"], e.get("output")) for e in entries] == [
+        ("call", "mia", "paid 500.0"),
+        ("decision", "mia", None),
+    ]
+    assert (cuts, await mia.approvals()) == ([], [])
