@@ -69,17 +69,17 @@ def _end(process: "subprocess.Popen[bytes]") -> None:
 
 
 class Children:
-    """The processes that run one script. A user has one at a time, so that nobody has them all."""
+    """The processes that run one script. Callers see to it that no user has them all."""
 
     def __init__(self, script: str) -> None:
         self._script = script
-        self._users, self._places = UserSemaphores(1), UserSemaphores(MAX_CHILDREN)
+        self._places = UserSemaphores(MAX_CHILDREN)
         self._idle: dict[threading.Event, Child] = {}  # each event is set when its child is taken
 
     @asynccontextmanager
     async def one(self) -> AsyncIterator[Child]:
         """Lend a child. If the block raises, the child may be in mid-task, so it is killed."""
-        async with self._users.of(working_for.get()), self._places.of("everyone"):
+        async with self._places.of("everyone"):
             child, seconds = await in_thread(self._take), 0.0
             try:
                 yield child
@@ -109,7 +109,7 @@ class Children:
         threading.Thread(target=wait, daemon=True).start()
 
 
-_callers = Children(__file__)
+_callers, _turns = Children(__file__), UserSemaphores(1)
 
 
 async def in_child_if_huge(
@@ -123,7 +123,7 @@ async def in_child_if_huge(
     if len(data) <= HUGE_BYTES:
         async with apart(len(data)):
             return function(data, *arguments)
-    async with _callers.one() as child:
+    async with _turns.of(working_for.get()), _callers.one() as child:
         reply = await in_thread(_call, child, function, (data, *arguments))
     if isinstance(reply, Exception):
         raise reply

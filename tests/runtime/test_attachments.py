@@ -582,7 +582,7 @@ async def test_a_worker_gets_none_of_the_apps_secrets(scripted, monkeypatch, tmp
     record = f"pathlib.Path({str(seen)!r}).write_text(json.dumps(dict(os.environ)))"
     (tmp_path / "sitecustomize.py").write_text(f"import json, os, pathlib; {record}")
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(sandbox, "_idle", {})  # so that a new one starts
+    monkeypatch.setattr(sandbox._children, "_idle", {})  # so that a new one starts
     monkeypatch.setenv("PYTHON_INDEX_TOKEN", "hunter2")
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     client, _ = await scripted()
