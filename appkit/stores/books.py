@@ -22,6 +22,7 @@ from appkit.stores.lease import LedgerEntry
 DAY_MS = 24 * 3600 * 1000
 AUDIT_PER_READ, USAGE_PER_READ = 50, 2000  # rows. Others may have to wait for each read
 AUDIT_PAGE_BYTES = 4 << 20
+SHORT_REQUEST_BYTES = 2000  # so that a whole page of them is quick to read
 _AUDIT = "audit LEFT JOIN audit_arguments USING (call_id)"
 _OWN = "own:"  # followed by a user id: the decider of a request that its requester decides
 
@@ -35,6 +36,14 @@ class Request(msgspec.Struct):
     user_id: str
     email: str | None
     at: str
+
+
+class Listed(NamedTuple):
+    """A line of the inbox."""
+
+    run_id: str
+    approval_id: str
+    request: Request | None  # None if it is long, and must be read by itself
 
 
 class Audited(NamedTuple):
@@ -60,10 +69,11 @@ class Vote(Record, frozen=True):
 
 
 def opening(request: Request) -> list[Statement]:
-    insert = "INSERT INTO approvals VALUES ($1, $2, $3, $4, CAST($5 AS BIGINT), $6)"
-    pending, text = request.pending, to_json(request)
+    insert = """INSERT INTO approvals
+        VALUES ($1, $2, $3, $4, CAST($5 AS BIGINT), CAST($6 AS INTEGER), $7)"""
+    pending = request.pending
     deciders = {*map(_decider, pending.by)} or {_OWN + request.user_id}
-    row = request.user_id, pending.expires_at, text
+    row = request.user_id, pending.expires_at, *_sized(request)
     return [may(insert, request.stream_id, pending.approval_id, who, *row) for who in deciders]
 
 
@@ -125,18 +135,24 @@ class Books:
 
     async def inbox(
         self, user_id: str, names: Collection[str], after: str, limit: int
-    ) -> list[tuple[str, str]]:
-        """List the requests that a user may decide, oldest first, by run id and approval id.
+    ) -> list[Listed]:
+        """List the requests that a user may decide, oldest first.
 
         A request that names its deciders is never offered to the user who made it.
         """
-        query = f"""SELECT min(run_id), id FROM approvals
+        page = f"""SELECT min(run_id) AS run_id, id FROM approvals
             WHERE principal IN (SELECT value FROM {self._database.dialect.each})
             AND (principal = $3 OR lower(user_id) <> lower($2)) AND id > $4 AND expires_at > $5
             GROUP BY id ORDER BY id LIMIT $6"""
+        if_short = f"""SELECT request FROM approvals WHERE run_id = page.run_id AND id = page.id
+            AND bytes <= {SHORT_REQUEST_BYTES} LIMIT 1"""
+        query = f"SELECT run_id, id, ({if_short}) FROM ({page}) AS page ORDER BY id"
         deciders = to_json([_OWN + user_id, *map(_decider, names)])
         values = deciders, user_id, _OWN + user_id, after, now_ms(), limit
-        return [(run, approval) for run, approval in await self._database.read(query, *values)]
+        return [
+            Listed(run_id, approval_id, text and msgspec.json.decode(text, type=Request))
+            for run_id, approval_id, text in await self._database.read(query, *values)
+        ]
 
     async def audit_page(
         self, before: Position | None, limit: int
@@ -211,8 +227,8 @@ class Books:
         await self._database.write(may(update, user_id, response_id, assessment_id))
 
 
-def _sized(fields: dict[str, Any]) -> tuple[int, str]:
-    text = to_json(fields)
+def _sized(value: object) -> tuple[int, str]:
+    text = to_json(value)
     return len(text) if text.isascii() else len(text.encode()), text
 
 

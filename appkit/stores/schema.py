@@ -182,6 +182,7 @@ _BOTH_2 = [
         principal TEXT NOT NULL,
         user_id TEXT NOT NULL,
         expires_at BIGINT NOT NULL,
+        bytes INTEGER NOT NULL,
         request TEXT NOT NULL,
         PRIMARY KEY (run_id, id, principal))""",
     "CREATE INDEX approvals_by_principal ON approvals (principal, id)",

@@ -47,11 +47,11 @@ async def inbox(request: web.Request) -> web.StreamResponse:
     found = await store_call(
         books.inbox(caller.user_id, names, after[1] if after else "", limit + 1)
     )
-    cursor = cursor_to(("", found[limit - 1][1])) if len(found) > limit else None
+    cursor = cursor_to(("", found[limit - 1].approval_id)) if len(found) > limit else None
 
     async def one_by_one() -> AsyncIterator[Sequence[object]]:
-        for run_id, approval_id in found[:limit]:
-            if asked := await store_call(books.request(run_id, approval_id)):
+        for run_id, approval_id, short in found[:limit]:
+            if asked := short or await store_call(books.request(run_id, approval_id)):
                 yield [_shown(asked)]
 
     async with sending(request):

@@ -329,6 +329,18 @@ async def test_the_inbox_pages_and_holds_a_user_s_own_requests(company, monkeypa
     assert await ann.as_user("mia").approvals() == []
 
 
+async def test_the_inbox_has_short_and_long_requests_whole_and_in_order(company):
+    @tool(approval=Approval(by=["mia", "group:managers"]))
+    async def post(text: str) -> None: ...
+
+    texts = ["a", "é" * 300_000, "b", "c" * 3000]
+    ann = await company(*(call("post", text=text) for text in texts), agent={"tools": [post]})
+    for _ in texts:
+        await asking(ann)
+
+    assert [asked["args"]["text"] for asked in await ann.as_user("mia").approvals()] == texts
+
+
 async def test_a_request_that_expires_leaves_the_inbox(company, database):
     chat = await asking(
         ann := await company(BIG, "No.", rule=Approval(by=["mia"], timeout_ms=1000))
