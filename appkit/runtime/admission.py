@@ -59,6 +59,8 @@ MAX_THREAD_MESSAGES = 10_000
 HOOK_CALL_CHARS = 1000  # what a call to the hooks counts as, beside its text
 STARTED_MEANWHILE = "Another request has just started this conversation. Send yours again."
 
+Screen = Callable[[str], Awaitable[str]]
+
 
 # Whether the turn may start.
 
@@ -173,8 +175,8 @@ def _refuse_without_required(outages: Iterable[Outage]) -> None:
             raise Unavailable(f"The MCP server '{server}' is required, and {reason}.")
 
 
-async def _screened(turn: Turn, agent: RegisteredAgent, services: Services, thread_id: str) -> Turn:
-    """Pass every text of the turn through the `on_message` hooks."""
+def screen_of(turn: Turn, agent: RegisteredAgent, services: Services, thread_id: str) -> Screen:
+    """Make a function that passes a text of the turn's through the `on_message` hooks."""
     hooks = [*services.hooks, *agent.definition.hooks]
     ctx = run_context(services, turn.caller, agent.id, thread_id, turn.inputs)
 
@@ -188,6 +190,13 @@ async def _screened(turn: Turn, agent: RegisteredAgent, services: Services, thre
         unbroken += len(text) + HOOK_CALL_CHARS
         seconds = services.limits.tool_call_timeout_ms / 1000
         return text and await screened(hooks, ctx, text, seconds)
+
+    return screen
+
+
+async def _screened(turn: Turn, agent: RegisteredAgent, services: Services, thread_id: str) -> Turn:
+    """Pass every text of the turn through the `on_message` hooks."""
+    screen = screen_of(turn, agent, services, thread_id)
 
     async def screen_call(call: ToolCall) -> ToolCall:
         text = await screen(given := to_json(call.args))

@@ -13,6 +13,7 @@ from urllib.parse import unquote_to_bytes
 
 from aiohttp import web
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from appkit.core.files import MAX_FILES, File, FileGone
 from appkit.core.messages import Message, Role, ToolCall
@@ -29,6 +30,7 @@ from appkit.web.protocols.large_bodies import Spool
 MAX_FILES_IN_REQUEST = 100
 MAX_ARGUMENT_CHARS = 200_000
 FILE_GONE = "\n\n[A file that was attached here is no longer there.]"  # ends its message's text
+FILE_LEFT_OUT = "The model was not shown a file of an earlier message, which is no longer there."
 
 BOUNDED = Meta(max_length=MAX_THREAD_MESSAGES)  # for the lists in a request
 Name = Annotated[str, Meta(max_length=200)]
@@ -54,6 +56,15 @@ class ClientFile(NamedTuple):
     file_id: str | None = None
     name: str | None = None
     media_type: str | None = None
+
+    @property
+    def our_id(self) -> str | None:
+        return ours[1] if (ours := _OUR_URL.fullmatch(self.data)) else self.file_id
+
+    @property
+    def is_elsewhere(self) -> bool:
+        """Whether `data` is anything but the file's own bytes."""
+        return not _DATA_URL.match(self.data) and bool(_OTHER_URL.match(self.data) or not self.data)
 
 
 class ClientCall(NamedTuple):
@@ -108,6 +119,18 @@ def check_length(message: ClientMessage) -> None:
         raise InvalidField("messages", f"content exceeds the {MAX_MESSAGE_CHARS}-character limit")
 
 
+def text_of(stored: Message) -> str:
+    """A stored question's text, to compare with a client's."""
+    return stored.content.removesuffix(FILE_GONE).strip()
+
+
+def with_files(message: Message, sent: ClientMessage, files: Sequence[File]) -> Message:
+    """Attach files to a message. Those of a tool's result are marked for the model to see."""
+    refs = (replace(file.ref, for_model=message.role == "tool") for file in files)
+    content = message.content + FILE_GONE * (len(files) < len(sent.files))
+    return replace(message, content=content, files=tuple(refs))
+
+
 def messages_of(sent: Sequence[ClientMessage], earlier: Sequence[Message]) -> list[Message]:
     """Convert a client's messages, but not their files.
 
@@ -144,7 +167,7 @@ def messages_of(sent: Sequence[ClientMessage], earlier: Sequence[Message]) -> li
 
 
 async def files_of(
-    request: web.Request, sent: Sequence[ClientMessage], spool: Spool
+    request: web.Request, sent: Sequence[ClientMessage], spool: Spool, are_earlier: bool = False
 ) -> list[list[File]]:
     """The files of each message, checked and ready to be stored.
 
@@ -162,9 +185,21 @@ async def files_of(
             try:
                 files.append(await _file(request, file, spool))
             except FileGone:
-                if item is newest:
+                if item is newest and not are_earlier:
                     raise
     return found
+
+
+def content_of(attached: ClientFile, spool: Spool) -> tuple[str, str | None, AsyncIterator[bytes]]:
+    """The name, the declared type and the bytes of a file that came inside the request."""
+    data, _, name, media_type = attached
+    if head := _DATA_URL.match(data):
+        data, media_type = data[head.end() :], head[1] or media_type
+    name = name or ("image" if (media_type or "").startswith("image/") else "file")
+    if head and not head[2]:
+        spool.require_whole("messages", data)
+        return name, media_type, _unescaped(data)
+    return name, media_type, spool.decoded(data, name)
 
 
 def _call(call: ClientCall, place: int, number: int) -> ToolCall:
@@ -177,22 +212,12 @@ def _call(call: ClientCall, place: int, number: int) -> ToolCall:
 
 
 async def _file(request: web.Request, attached: ClientFile, spool: Spool) -> File:
-    data, file_id, name, media_type = attached
-    if ours := _OUR_URL.fullmatch(data):
-        file_id = ours[1]
-    if file_id:
+    if file_id := attached.our_id:
         return await attachment(request, file_id)
-    if head := _DATA_URL.match(data):
-        data, media_type = data[head.end() :], head[1] or media_type
-    elif _OTHER_URL.match(data) or not data:
+    if attached.is_elsewhere:
         problem = "a file must come as a data URL or by its id, because no URL is ever fetched"
         raise InvalidField("messages", problem)
-    name = name or ("image" if (media_type or "").startswith("image/") else "file")
-    if head and not head[2]:
-        spool.require_whole("messages", data)
-        content = _unescaped(data)
-    else:
-        content = spool.decoded(data, name)
+    name, media_type, content = content_of(attached, spool)
     return await received(get_caller(request).user_id, name, content, media_type)
 
 

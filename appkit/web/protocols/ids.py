@@ -24,6 +24,15 @@ def conversation_prefix(user_id: str, conversation: str) -> str:
     return _hashed(user_id, conversation)[:-NUMBER_DIGITS]
 
 
+def branch_prefix(origin: str) -> str:
+    """What the ids of the branches from a response or a thread start with.
+
+    A thread that is a branch itself passes its own prefix on.
+    """
+    is_branch = origin[13:16] == "-8c" and not origin.startswith("resp_")
+    return (origin if is_branch else _hashed("", origin))[:-NUMBER_DIGITS]
+
+
 def message_id(thread_id: str, clients_id: str) -> str:
     return _hashed(thread_id, clients_id)
 

@@ -11,11 +11,11 @@ from msgspec import Struct, structs
 
 from appkit.concurrency.pacing import off_loop_if_many
 from appkit.core import history
-from appkit.core.files import File
-from appkit.core.messages import Message
+from appkit.core.messages import Message, Thread, new_id
 from appkit.core.notes import CallerTool
-from appkit.errors import InvalidField, RequestError, ThreadMoved
+from appkit.errors import Conflict, InvalidField, RequestError, ThreadMoved
 from appkit.registry.registry import RegisteredAgent
+from appkit.runtime.admission import STARTED_MEANWHILE
 from appkit.runtime.runs import RunReader, Runs
 from appkit.runtime.turn import Turn
 from appkit.stores.branches import next_branch
@@ -24,12 +24,19 @@ from appkit.web.bodies import MAX_MESSAGE_CHARS, in_thread_if_large
 from appkit.web.context import idempotency_key, require_access, runs_of, supervisor_of
 from appkit.web.identity import get_caller
 from appkit.web.protocols import ids, placement
-from appkit.web.protocols.client_messages import FILE_GONE, ClientMessage, files_of, messages_of
+from appkit.web.protocols.client_messages import (
+    FILE_LEFT_OUT,
+    ClientMessage,
+    files_of,
+    messages_of,
+    with_files,
+)
+from appkit.web.protocols.edits import Edits, applied
 from appkit.web.protocols.large_bodies import Spool
+from appkit.web.protocols.past_runs import unseen_writes
 from appkit.web.protocols.placement import Placement
 
 MAX_INSTRUCTION_CHARS = 4 * MAX_MESSAGE_CHARS  # of all that a request has
-FILE_LEFT_OUT = "The model was not shown a file of an earlier message, which is no longer there."
 
 
 @dataclass(kw_only=True, slots=True)
@@ -110,8 +117,13 @@ async def _start(
         place = await placement.in_conversation(request, prefix, sent)
     else:
         place = await placement.after_calls(request, sent)
-    place = placement.after_unseen_writes(place, interrupts=prefix is not None)
-    turn = await _turn(request, spool, submission, place, key)
+    turn = await _turn(request, submission, place, key)
+    edits, agents = Edits(request, spool, turn), runs.supervisor.registry.agents
+    place = await edits.find(place)
+    if place.other or (place.thread and not place.is_at_end):
+        moving = placement.after_unseen_writes, place, agents, prefix is not None
+        place = await placement.off_loop_if_large(request, place.threads, *moving)
+    await _add_messages(request, spool, turn, place)
 
     if prefix and turn.attended and not turn.keep:  # it has no thread whose run it would interrupt
         await _interrupt_response(runs, placement.last_response(sent), user_id)
@@ -120,19 +132,47 @@ async def _start(
             interrupts = prefix is not None
             going_on = await if_many(place.new, _going_on, turn, place, interrupts)
             return await runs.start_new(going_on)
-    if place.end:
-        turn.earlier = await if_many(place.earlier, history.for_branch, place.earlier)
-    if prefix and turn.keep:
-        turn.new_thread_id = await _new_thread_id(runs, prefix, place, user_id)
-        turn.messages = await if_many(
-            place.new, _with_clients_ids, turn.messages, place, turn.new_thread_id
+    return await _start_thread(request, turn, place, edits, interrupts=prefix is not None)
+
+
+async def _start_thread(
+    request: web.Request, turn: Turn, place: Placement, edits: Edits, interrupts: bool
+) -> tuple[RunReader, LedgerEntry]:
+    """Start the turn in a new thread, which is a branch if the request is placed in one.
+
+    `interrupts` is whether the request is in a conversation, whose other runs it ends.
+    """
+    runs, user_id, left = runs_of(request), turn.caller.user_id, place.threads
+    prefix = place.prefix if turn.keep else None
+    if prefix:
+        newest = await runs.newest_branch(prefix, user_id) if left else None
+        turn.new_thread_id = next_branch(prefix, newest)
+    changes = await edits.changed(turn.new_thread_id or new_id())
+    if interrupts and prefix and turn.new_thread_id:
+        left = await _at_rest(runs, prefix, left, user_id) if left else left
+        turn.messages = await off_loop_if_many(
+            place.new, _with_clients_ids, turn.messages, place, turn.new_thread_id, user_id=user_id
         )
-    return await runs.start_new(turn)
+
+    def copied() -> list[Message]:
+        unseen = unseen_writes(left, place.earlier, runs.supervisor.registry.agents)
+        return history.for_branch(applied([*place.earlier, *unseen], changes))
+
+    if left:
+        turn.earlier = await placement.off_loop_if_large(request, left, copied)
+    while True:
+        try:
+            return await runs.start_new(turn)
+        except Conflict as conflict:  # several requests may follow one response at once
+            if interrupts or not prefix or str(conflict) != STARTED_MEANWHILE:
+                raise
+            turn.new_thread_id = next_branch(prefix, turn.new_thread_id)
 
 
 async def _turn(
-    request: web.Request, spool: Spool, submission: Submission, place: Placement, key: Key | None
+    request: web.Request, submission: Submission, place: Placement, key: Key | None
 ) -> Turn:
+    """Make a turn that has no messages yet, or refuse the request."""
     earlier, registry = place.earlier, supervisor_of(request).registry
     agent = registry.find(submission.agent) if submission.agent else registry.of_thread(earlier)
     principals = await require_access(request, agent)
@@ -145,11 +185,11 @@ async def _turn(
         raise InvalidField("messages", problem)
     if not any(message.role in ("user", "tool") for message in place.new):
         raise InvalidField("messages", "the request must hold a message of the user's")
-    turn = Turn(
+    return Turn(
         agent=agent.id,
         caller=get_caller(request),
         key=key,
-        messages=await in_thread_if_large(request, messages_of, place.new, earlier),
+        messages=(),
         keep=submission.store and not agent.definition.ephemeral,
         attended=submission.attended,
         instructions=submission.instructions,
@@ -160,6 +200,10 @@ async def _turn(
         output=submission.output,
         tools=submission.tools,
     )
+
+
+async def _add_messages(request: web.Request, spool: Spool, turn: Turn, place: Placement) -> None:
+    turn.messages = await in_thread_if_large(request, messages_of, place.new, place.earlier)
     if spool.is_used:  # a tool's result may lack its middle, since it is cut short in any case
         texts = [(m.text, m.calls) for m in place.new if m.role != "tool"]
         spool.require_whole("messages", texts, turn.instructions)
@@ -169,10 +213,9 @@ async def _turn(
     if any(message.files for message in place.new):
         found = await files_of(request, place.new, spool)
         turn.files = {file.id: file for files in found for file in files}
-        turn.messages = [*map(_with_files, turn.messages, place.new, found)]
+        turn.messages = [*map(with_files, turn.messages, place.new, found)]
         if sum(map(len, found)) < sum(len(message.files) for message in place.new):
-            turn.notices = [FILE_LEFT_OUT]
-    return turn
+            turn.notices = [*turn.notices, FILE_LEFT_OUT]
 
 
 def _not_empty(sent: Sequence[ClientMessage]) -> list[ClientMessage]:
@@ -192,29 +235,22 @@ def _going_on(turn: Turn, place: Placement, interrupts: bool) -> Turn:
     return replace(turn, messages=messages, thread_id=thread.id, thread=thread, after=after)
 
 
-async def _new_thread_id(runs: Runs, prefix: str, place: Placement, user_id: str) -> str:
-    """Choose the id of a conversation's next thread.
+async def _at_rest(runs: Runs, prefix: str, threads: list[Thread], user_id: str) -> list[Thread]:
+    """End a conversation's runs, or a write that the user took back could still run.
 
-    A branch first ends the conversation's runs, or a write that the user took back could still run.
+    Returns its threads as they are afterwards, since a write may have begun meanwhile.
     """
-    if place.thread is None:
-        return next_branch(prefix, None)
-    newest = await runs.newest_branch(prefix, user_id)
     active = await runs.active(user_id)
     await runs.interrupt([entry for thread, entry in active.items() if thread.startswith(prefix)])
-    return next_branch(prefix, newest)
+    return [
+        thread if thread.messages[-1].outcome else await runs.thread(thread.id, user_id) or thread
+        for thread in threads
+    ]
 
 
 async def _interrupt_response(runs: Runs, response_id: str | None, user_id: str) -> None:
     if response_id and (entry := await runs.going(response_id, user_id)):
         await runs.interrupt([entry])
-
-
-def _with_files(message: Message, sent: ClientMessage, files: Sequence[File]) -> Message:
-    """Attach files to a message. Those of a tool's result are marked for the model to see."""
-    refs = (structs.replace(file.ref, for_model=message.role == "tool") for file in files)
-    content = message.content + FILE_GONE * (len(files) < len(sent.files))
-    return structs.replace(message, content=content, files=tuple(refs))
 
 
 def _with_clients_ids(

@@ -100,7 +100,7 @@ async def test_the_agents_sdk(start, model):
 
     assert seen == [["Shown.", OSLO]] * 2
     assert heard(model, 2) == heard(model, 6) == ["One", "", "Rain", "", "shown 1"]
-    assert heard(model, 3) == heard(model, 7) == ["One", "", "shown 1", "Shown.", "Two"]
+    assert heard(model, 3) == heard(model, 7) == ["One", "", "Rain", "", "shown 1", "Shown.", "Two"]
     assert all("In French." in request.system for request in model.requests)
 
 
@@ -141,7 +141,7 @@ async def test_the_ai_sdks_openai_provider(start, model):
 
     assert seen == ["Shown.", {"name": "Oslo"}, True]
     assert heard(model, 2) == ["One", "", "Rain", "See.", "shown 1"]
-    assert heard(model) == ["One", "See.", "shown 1", "Shown.", "Two"]
+    assert heard(model) == ["One", "", "Rain", "See.", "shown 1", "Shown.", "Two"]
 
 
 async def test_the_ai_sdks_openai_provider_does_not_repeat_a_run_that_failed(start, model):

@@ -159,7 +159,7 @@ class TestRegenerating:
         assert [text for text in heard(model) if text] == ["1", "a", "2", "3"]
 
     async def test_a_user_can_go_back_to_the_old_answer(self, talk, ann, model):
-        model.replies += "a", call("look"), "b", "c", "d"
+        model.replies += "a", call("look"), "b", "c", "d", "e"
         await talk.say("1")
         await talk.say("2")
         old = talk.history.pop()
@@ -169,7 +169,8 @@ class TestRegenerating:
         await talk.say("3")
 
         assert heard(model) == ["1", "a", "2", "", "Rain", "b", "3"]
-        assert len(await threads(ann)) == 2
+        await talk.say("4")
+        assert (heard(model)[-3:], len(await threads(ann))) == (["3", "d", "4"], 3)
 
 
 @pytest.mark.parametrize("talk", ["ai-sdk", "ag-ui"], indirect=True)

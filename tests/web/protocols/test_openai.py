@@ -208,7 +208,7 @@ async def test_a_tool_of_the_callers_in_completions(api, client, model, stream):
     assert heard(model) == ["Go", "", "T-1", "", '{"n":1}', '{"n":2}']  # it knows of its ticket
     assert len(await threads(client)) == 1
     await complete(api, stream, messages=[*said, second.choices[0].message, user("Thanks")])
-    assert heard(model) == ["Go", "", '{"n":1}', '{"n":2}', "Shown.", "Thanks"]
+    assert heard(model) == ["Go", "", "T-1", "", '{"n":1}', '{"n":2}', "Shown.", "Thanks"]
 
 
 @streamed

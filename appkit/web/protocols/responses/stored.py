@@ -15,7 +15,8 @@ from appkit.runtime.answer import MadeCall
 from appkit.web.protocols import ids
 from appkit.web.protocols.client_messages import ClientCall, ClientMessage
 from appkit.web.protocols.openai_common import tool_errors
-from appkit.web.protocols.placement import endings, own_thread
+from appkit.web.protocols.past_runs import endings
+from appkit.web.protocols.placement import own_thread
 from appkit.web.protocols.responses.encoder import final_fields, new_response
 from appkit.web.replies import in_thread_if_cited
 from appkit.web.sse import Payload
