@@ -147,6 +147,29 @@ const scenarios = {
     await chat.resumeStream();
     return chat.shown();
   },
+  // Pages come back with none, part and all of an answer whose run has ended.
+  async "useChat resumes late"() {
+    let ran = 0;
+    const open = async (messages) => {
+      const onToolCall = ({ toolCall: { toolName, toolCallId } }) =>
+        void chat.addToolOutput({ tool: toolName, toolCallId, output: `shown ${++ran}` });
+      const chat = await useChat({ id: "late", messages, onToolCall }, { tools: { show: SHOW } });
+      return chat;
+    };
+    const first = await open([]);
+    first.sendMessage({ text: "One" });
+    await first.said("It rains.");
+    const [question, answer] = structuredClone(first.messages);
+    const parts = [...answer.parts.slice(0, -1), { type: "text", text: "It ", state: "streaming" }];
+    const pages = [];
+    for (const kept of [[], [{ ...answer, parts }], [answer]]) {
+      const chat = await open([question, ...kept]);
+      await chat.resumeStream();
+      await chat.said("It rains.");
+      pages.push(await chat.shown());
+    }
+    return { first: await first.shown(), pages, ran };
+  },
 
   async provider() {
     const [{ generateText, streamText, stepCountIs, tool, Output }, { createOpenAI }, { z }] =

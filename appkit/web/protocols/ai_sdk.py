@@ -18,6 +18,7 @@ from appkit.web.bodies import Id, Remark, in_thread_if_large
 from appkit.web.context import path_id
 from appkit.web.files import url_of
 from appkit.web.protocols import ui_streams
+from appkit.web.protocols.ai_sdk_resume import last_message
 from appkit.web.protocols.client_messages import (
     BOUNDED,
     ClientCall,
@@ -161,10 +162,11 @@ async def chat(request: web.Request) -> web.StreamResponse:
 
 @routes.get("/api/agents/ai-sdk/{id}/stream", allow_head=False)
 async def resume(request: web.Request) -> web.StreamResponse:
-    if (run := await ui_streams.active_run(request, path_id(request))) is None:
+    if (replay := await last_message(request, path_id(request))) is None:
         return web.Response(status=204)
-    progress = await ui_streams.from_start(run)
-    return await send_data(request, run, _Encoder(request, progress, is_new=True), _HEADERS)
+    progress = await ui_streams.from_start(replay.run, replay.before)
+    encoder = _Encoder(request, progress, is_new=True, message_id=replay.message_id)
+    return await send_data(request, replay.run, encoder, _HEADERS)
 
 
 def error_reply(request: web.Request, problem: Problem) -> web.Response:
@@ -173,14 +175,17 @@ def error_reply(request: web.Request, problem: Problem) -> web.Response:
 
 
 class _Encoder(UiEncoder):
-    def __init__(self, request: web.Request, progress: Progress, is_new: bool) -> None:
+    def __init__(
+        self, request: web.Request, progress: Progress, is_new: bool, message_id: str | None = None
+    ) -> None:
         super().__init__(request, progress)
         self._is_new = is_new  # false if the stream goes on with the client's last message
+        self._message_id = message_id  # if it is not the response's id
         self._in_step = False
         self._asked: dict[str, str] = {}  # approvals' ids, by their calls'
 
     def opening(self, event: events.Started) -> Payloads:
-        named = {"messageId": event.response_id} if self._is_new else {}
+        named = {"messageId": self._message_id or event.response_id} if self._is_new else {}
         yield {"type": "start", **named, "messageMetadata": self._about_run()}
 
     def step(self, step_id: str) -> Payloads:

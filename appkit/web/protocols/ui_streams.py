@@ -6,6 +6,7 @@ reads the run's events again from the start, and sends only those after that app
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Literal, NamedTuple
 
 from aiohttp import web
@@ -48,11 +49,12 @@ class Progress(NamedTuple):
     replies: Sequence[ApprovalReply] = ()  # those that its request brings
     asked: str | None = None  # the last approval that it has seen
     settled: frozenset[str] = frozenset()  # approvals that are decided, so the stream goes on
+    before: Sequence[Event] = ()  # of earlier runs, to show first as part of the same answer
 
 
-async def from_start(run: RunReader) -> Progress:
+async def from_start(run: RunReader, before: Sequence[Event] = ()) -> Progress:
     """The progress of a client that has seen nothing of the run, which may be under way."""
-    return Progress(settled=_settled_in(await run.so_far()))
+    return Progress(settled=_settled_in([*before, *await run.so_far()]), before=before)
 
 
 async def active_run(request: web.Request, conversation: str) -> RunReader | None:
@@ -123,7 +125,8 @@ class UiEncoder(ABC):
             return (self.delta("text", part[1], event.text),)  # a short cut for nearly all events
         if isinstance(event, events.Started):
             self._started, self._id_prefix = event, event.response_id
-            return self.opening(event)
+            before = chain.from_iterable(map(self._encode, self._progress.before))
+            return chain(self.opening(event), before)
         if not self._is_muted:
             return self._encode(event)
         for _ in self._encode(event):

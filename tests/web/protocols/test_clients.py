@@ -280,3 +280,14 @@ async def test_use_chat_resumes_after_a_restart(start, writes):
         *("tool-look: output-available", "text: Whole."),
         *("tool-close: output-available", "text: Done."),
     ]
+
+
+@pytest.mark.parametrize("own_calls", [0, 2])
+async def test_use_chat_gets_an_answer_once_though_its_run_has_ended(start, model, own_calls):
+    steps = [["See.", call("show", n=1)]] * own_calls
+    client = await start(call("look"), *steps, ["It ", "rains."])
+
+    seen = await node(client, "useChat resumes late")
+
+    assert seen["pages"] == [seen["first"]] * 3 and len(seen["first"]) == 2
+    assert (seen["ran"], len(model.requests)) == (own_calls, own_calls + 2)
