@@ -171,6 +171,11 @@ class Outcome(Record, frozen=True):
     resumed: int = 0  # how often the run was cut off and resumed
     unavailable: tuple[ServerDown, ...] = ()
     handed_back: tuple[ToolCall, ...] = ()  # calls to the caller's own tools, for it to run
+    output_is_null: bool = False  # there is a typed answer, though `output` is None
+
+    @property
+    def has_output(self) -> bool:
+        return self.output is not None or self.output_is_null
 
 
 class Verdict(Record, frozen=True):

@@ -13,6 +13,7 @@ from appkit.core.messages import Outcome, ServerDown, Source, Usage
 from appkit.core.notes import Stopped
 from appkit.core.results import sources
 from appkit.errors import AppKitError, ThreadNotFound, Unavailable
+from appkit.registry.registry import RegisteredAgent
 from appkit.runtime.failures import text_of
 from appkit.runtime.journal import Journal
 from appkit.runtime.log import Log
@@ -38,6 +39,8 @@ async def conclude(entry: LedgerEntry, work: Work) -> Outcome:
     outcome = log.outcome or _with_details(
         outcome_of(entry, log.usage, log.top.stopped), log, recorder.journal.events
     )
+    if outcome.status == "completed" and _is_null(log, work.context.agent):
+        outcome = replace(outcome, output_is_null=True)
     if log.results and not log.outcome and (cited := await _cited(log, entry.user_id)):
         outcome = replace(outcome, sources=cited)
     if trace_id := work.end_trace(outcome.error or outcome.reason):
@@ -90,6 +93,12 @@ async def _cited(log: Log, user_id: str) -> tuple[Source, ...]:
     if len(text := history.answer_text(log.top.replies)) <= QUICK_ANSWER_CHARS:
         return sources.cited(text, documents)
     return await off_loop(user_id, sources.cited, text, documents)
+
+
+def _is_null(log: Log, agent: RegisteredAgent | None) -> bool:
+    """Whether the run's answer is a typed one, and is `null`."""
+    is_typed = log.opened.output is not None or (agent is not None and agent.output is not None)
+    return is_typed and log.top.has_answered and log.top.replies[-1].content == "null"
 
 
 def _with_details(outcome: Outcome, log: Log, events: Iterable[Event]) -> Outcome:

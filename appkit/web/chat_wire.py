@@ -39,7 +39,7 @@ class ChatEncoder:
                 )
                 if outcome.sources:
                     yield {"type": "appkit.sources", "sources": outcome.sources}
-                if outcome.output is not None:
+                if outcome.has_output:
                     yield {"type": "appkit.output", "output": outcome.output}
                 if outcome.error:
                     yield {"type": "error", "error": outcome.error}

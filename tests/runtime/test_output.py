@@ -34,6 +34,7 @@ from tests.standin.models import calls
 from tests.support.chats import kinds, outputs
 from tests.support.families import FAMILIES, stock
 from tests.support.projects import write
+from tests.support.protocols import AgUi, AiSdk
 from tests.support.restarts import shut_down
 
 
@@ -176,6 +177,22 @@ async def test_chat_shows_only_the_answer_and_stores_it_on_the_outcome(serve):
     assert told["appkit.output"]["output"] == {"x": 7}
     last = (await client.request("GET", f"threads/{chat.thread_id}"))["messages"][-1]
     assert (last["content"], last["outcome"]["output"]) == ('{"x":7}', {"x": 7})
+
+
+@pytest.mark.parametrize("is_typed", [True, False])
+async def test_a_typed_answer_of_null_is_told_from_the_word(serve, http, is_typed):
+    output, reply = (Point | None, answer('{"value": null}')) if is_typed else (None, "null")
+    client = await serve(typed(output, reply, reply, reply))
+
+    chat = await client.ask("Go")
+    ag_ui, ai_sdk = [(await kind(http, client.url).ask("Go")).events for kind in (AgUi, AiSdk)]
+
+    told = [event["output"] for event in chat.events if event["type"] == "appkit.output"]
+    told += [event["value"]["output"] for event in ag_ui if event.get("name") == "appkit.output"]
+    told += [value for name, value in ai_sdk[-1]["messageMetadata"].items() if name == "output"]
+    assert told == [None] * 3 * is_typed
+    outcome = (await client.thread(chat.thread_id))["messages"][-1]["outcome"]
+    assert outcome.get("outputIsNull", False) is is_typed
 
 
 async def test_an_answer_that_was_cut_off_is_no_answer():

@@ -255,6 +255,8 @@ class _Encoder(UiEncoder):
     def ending(self, outcome: Outcome) -> Payloads:
         if outcome.sources:
             yield self.custom("sources", outcome.sources)
+        if outcome.has_output:
+            yield self.custom("output", {"output": outcome.output})
         if outcome.trace_id:
             yield self.custom("metadata", {"mlflowTraceId": outcome.trace_id})
         usage = {"usage": [_usage(outcome)]}

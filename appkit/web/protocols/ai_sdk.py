@@ -246,10 +246,10 @@ class _Encoder(UiEncoder):
             "reason": outcome.reason,
             "usage": outcome.usage,
             "model": outcome.model,
-            "output": outcome.output,
             "mlflowTraceId": outcome.trace_id,
         }
         metadata = {name: fact for name, fact in facts.items() if fact is not None}
+        metadata |= {"output": outcome.output} if outcome.has_output else {}
         reason = "tool-calls" if outcome.handed_back else "stop"
         if outcome.error:
             reason = "error"

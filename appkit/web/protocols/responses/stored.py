@@ -89,7 +89,7 @@ def _last_run(messages: Sequence[Message]) -> Sequence[Message]:
 
 
 def _text(run: Sequence[Message]) -> str:
-    if (outcome := run[-1].outcome) and outcome.output is not None:
+    if (outcome := run[-1].outcome) and outcome.has_output:
         return run[-1].content
     # The model's own replies have calls, an outcome or usage. Any other came from the client.
     replies = [m for m in run[1:] if m.tool_calls or m.outcome or m.usage is not None]
