@@ -242,10 +242,8 @@ async def _at_rest(runs: Runs, prefix: str, threads: list[Thread], user_id: str)
     """
     active = await runs.active(user_id)
     await runs.interrupt([entry for thread, entry in active.items() if thread.startswith(prefix)])
-    return [
-        thread if thread.messages[-1].outcome else await runs.thread(thread.id, user_id) or thread
-        for thread in threads
-    ]
+    busy = {thread.id for thread in threads if not thread.messages[-1].outcome} | {*active}
+    return [await runs.thread(t.id, user_id) or t if t.id in busy else t for t in threads]
 
 
 async def _interrupt_response(runs: Runs, response_id: str | None, user_id: str) -> None:

@@ -259,3 +259,18 @@ class TestAFile:
 
         assert await send("/api/agents/files/gone") == 2 and "no longer" in send.notices[0]["text"]
         assert await send("/api/agents/files/gone") == 2 and "no longer" in heard(model)[0]
+
+
+async def test_an_edit_at_the_start_of_a_long_history(start, model):
+    talk, ann = await start(Rewrite())
+    model.replies += "ab"
+    for n in range(4000):
+        talk.history.append(talk.message("user", f"Pay 765432{n}", f"q{n}"))
+        talk.history.append(talk.message("assistant", "OK", f"a{n}"))
+    await talk.say("1")
+
+    change(talk, 0, "Keep 7654321")
+    await talk.say("2")
+
+    assert (said(model)[:3], len(said(model))) == (["Keep #1", "OK", "Pay #1"], 8003)
+    assert len((await ann.request("GET", "threads"))["threads"]) == 2
