@@ -66,9 +66,7 @@ async def list_reply(
     return response
 
 
-async def in_thread_if_cited(
-    request: web.Request, outcome: Outcome, function: Callable[..., T], *args: object
-) -> T:
+async def off_loop_if_cited(outcome: Outcome, function: Callable[..., T], *args: object) -> T:
     """For making the end of an answer, which lists its citations. A long one has thousands."""
     if outcome.sources and outcome.usage.output_tokens > LONG_ANSWER_TOKENS:
         return await off_loop(function, *args)

@@ -12,7 +12,7 @@ from appkit.concurrency.pacing import apart
 from appkit.core.events import Ended, Event, Resumed
 from appkit.errors import TooMany
 from appkit.runtime.runs import RunReader
-from appkit.web.replies import in_thread_if_cited
+from appkit.web.replies import off_loop_if_cited
 
 HEARTBEAT_SECONDS = 10
 WRITE_BYTES = 64 << 10
@@ -124,9 +124,7 @@ async def _relay(
                 payloads = encoder.resumed(event, is_ahead=after >= number)
                 number = event.attempt * NUMBERS_PER_ATTEMPT
             elif isinstance(event, Ended):
-                payloads = await in_thread_if_cited(
-                    request, event.outcome, list, encoder.payloads(event)
-                )
+                payloads = await off_loop_if_cited(event.outcome, list, encoder.payloads(event))
             else:
                 payloads = encoder.payloads(event)
             for payload in payloads:
@@ -154,7 +152,7 @@ async def _relay_data(
         for event in batch:
             payloads = encoder.payloads(event)
             if isinstance(event, Ended):
-                payloads = await in_thread_if_cited(request, event.outcome, list, payloads)
+                payloads = await off_loop_if_cited(event.outcome, list, payloads)
             for payload in payloads:
                 frames += b"data: %b\n\n" % msgspec.json.encode(payload)
             if encoder.is_over:

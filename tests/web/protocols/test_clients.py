@@ -100,7 +100,7 @@ async def test_the_agents_sdk(start, model):
 
     assert seen == [["Shown.", OSLO]] * 2
     assert heard(model, 2) == heard(model, 6) == ["One", "", "Rain", "", "shown 1"]
-    assert heard(model, 3) == heard(model, 7) == ["One", "", "shown 1", "Shown.", "Two"]
+    assert heard(model, 3) == heard(model, 7) == ["One", "", "Rain", "", "shown 1", "Shown.", "Two"]
     assert all("In French." in request.system for request in model.requests)
 
 
@@ -141,7 +141,7 @@ async def test_the_ai_sdks_openai_provider(start, model):
 
     assert seen == ["Shown.", {"name": "Oslo"}, True]
     assert heard(model, 2) == ["One", "", "Rain", "See.", "shown 1"]
-    assert heard(model) == ["One", "See.", "shown 1", "Shown.", "Two"]
+    assert heard(model) == ["One", "", "Rain", "See.", "shown 1", "Shown.", "Two"]
 
 
 async def test_the_ai_sdks_openai_provider_does_not_repeat_a_run_that_failed(start, model):
@@ -280,3 +280,14 @@ async def test_use_chat_resumes_after_a_restart(start, writes):
         *("tool-look: output-available", "text: Whole."),
         *("tool-close: output-available", "text: Done."),
     ]
+
+
+@pytest.mark.parametrize("own_calls", [0, 2])
+async def test_use_chat_gets_an_answer_once_though_its_run_has_ended(start, model, own_calls):
+    steps = [["See.", call("show", n=1)]] * own_calls
+    client = await start(call("look"), *steps, ["It ", "rains."])
+
+    seen = await node(client, "useChat resumes late")
+
+    assert seen["pages"] == [seen["first"]] * 3 and len(seen["first"]) == 2
+    assert (seen["ran"], len(model.requests)) == (own_calls, own_calls + 2)

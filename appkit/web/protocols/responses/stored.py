@@ -15,9 +15,10 @@ from appkit.runtime.answer import MadeCall
 from appkit.web.protocols import ids
 from appkit.web.protocols.client_messages import ClientCall, ClientMessage
 from appkit.web.protocols.openai_common import tool_errors
-from appkit.web.protocols.placement import endings, own_thread
+from appkit.web.protocols.past_runs import endings
+from appkit.web.protocols.placement import own_thread
 from appkit.web.protocols.responses.encoder import final_fields, new_response
-from appkit.web.replies import in_thread_if_cited
+from appkit.web.replies import off_loop_if_cited
 from appkit.web.sse import Payload
 
 
@@ -38,9 +39,7 @@ async def response_of(request: web.Request, response_id: str) -> Payload:
     created_at = to_ms(run[0].created_at) / 1000
     return (
         new_response(outcome.id, outcome.agent, created_at, stored=True)
-        | await in_thread_if_cited(
-            request, outcome, final_fields, request, outcome, _text(run), files
-        )
+        | await off_loop_if_cited(outcome, final_fields, request, outcome, _text(run), files)
         | tool_errors(outcome, _made_calls(run))
     )
 
@@ -88,7 +87,7 @@ def _last_run(messages: Sequence[Message]) -> Sequence[Message]:
 
 
 def _text(run: Sequence[Message]) -> str:
-    if (outcome := run[-1].outcome) and outcome.output is not None:
+    if (outcome := run[-1].outcome) and outcome.has_output:
         return run[-1].content
     # The model's own replies have calls, an outcome or usage. Any other came from the client.
     replies = [m for m in run[1:] if m.tool_calls or m.outcome or m.usage is not None]
