@@ -71,6 +71,13 @@ class TooLarge(RequestError): ...
 class Conflict(RequestError): ...
 
 
+class StartedMeanwhile(Conflict):
+    """The id that was chosen for a new thread has just been taken."""
+
+    def __init__(self) -> None:
+        super().__init__("Another request has just started this conversation. Send yours again.")
+
+
 class ThreadNotFound(NotFound):
     def __init__(self, thread_id: str) -> None:
         super().__init__(f"Thread {thread_id} not found")

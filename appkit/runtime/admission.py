@@ -32,11 +32,11 @@ from appkit.core.policy import Limits
 from appkit.core.text import to_json, well_formed
 from appkit.errors import (
     AppKitError,
-    Conflict,
     DaySpent,
     Forbidden,
     InvalidField,
     Refused,
+    StartedMeanwhile,
     ThreadMoved,
     ThreadNotFound,
     TooLarge,
@@ -58,7 +58,6 @@ from appkit.stores.ledger import Ledger
 MAX_THREAD_CHARS = 10_000_000
 MAX_THREAD_MESSAGES = 10_000
 HOOK_CALL_CHARS = 1000  # what a call to the hooks counts as, beside its text
-STARTED_MEANWHILE = "Another request has just started this conversation. Send yours again."
 
 Screen = Callable[[str], Awaitable[str]]
 
@@ -298,12 +297,12 @@ async def _create(turn: Turn, lease: Lease, ledger: Ledger, claim: Claim) -> Non
         and not lease.is_built_in
         and await ledger.store.get(entry.thread_id, entry.user_id)
     ):
-        raise Conflict(STARTED_MEANWHILE)
+        raise StartedMeanwhile
     try:
         thread = Thread(entry.thread_id, entry.user_id, title, at := now(), at, messages)
         await lease.claim(claim, alone=is_named, new=thread)
     except ThreadMoved:
-        raise Conflict(STARTED_MEANWHILE) from None
+        raise StartedMeanwhile from None
 
 
 async def _read_thread(turn: Turn, ledger: Ledger | None) -> Thread:

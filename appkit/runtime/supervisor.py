@@ -18,7 +18,7 @@ from appkit.core.definition import AgentDefinition
 from appkit.core.events import Ended, Event, Text
 from appkit.errors import (
     ConfigError,
-    Conflict,
+    StartedMeanwhile,
     ThreadMoved,
     TooMany,
     TooManyRuns,
@@ -30,7 +30,6 @@ from appkit.logs import log
 from appkit.registry.discovery import Project
 from appkit.registry.loader import Loader
 from appkit.registry.registry import Registry
-from appkit.runtime.admission import STARTED_MEANWHILE
 from appkit.runtime.failures import store_call
 from appkit.runtime.journal import Archive
 from appkit.runtime.stream import STOP_WAIT_SECONDS, Owner, Stream
@@ -122,7 +121,7 @@ class Supervisor(Owner):
         if ahead and turn.after:
             raise ThreadMoved
         if ahead and turn.new_thread_id:
-            raise Conflict(STARTED_MEANWHILE)
+            raise StartedMeanwhile
         if len(ahead) > MAX_QUEUED_ON_THREAD:
             raise TooMany(f"{MAX_QUEUED_ON_THREAD} messages are waiting for this thread already.")
         if len(self.live) >= limits.max_live_runs:

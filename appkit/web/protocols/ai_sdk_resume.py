@@ -11,7 +11,7 @@ from typing import NamedTuple
 from aiohttp import web
 
 from appkit.core.events import Ended, Event, Started, ToolReturned
-from appkit.core.messages import Thread
+from appkit.core.messages import Thread, response_id
 from appkit.runtime.runs import RunReader
 from appkit.web.context import runs_of
 from appkit.web.identity import get_caller
@@ -38,7 +38,7 @@ async def last_message(request: web.Request, conversation: str) -> Replay | None
     if not (thread and (parts := await off_loop_if_large(request, [thread], _parts, thread))):
         return Replay(run) if run else None
     *earlier, last = parts
-    if run and not last.outcome.id.endswith(run.id[-12:]):  # its message is not stored yet
+    if run and last.outcome.id != response_id(thread.id, run.id):  # its message is not stored yet
         return Replay(run)
     # The client runs each call to its own tool that a stream brings, even one that it has run.
     if not run and last.outcome.handed_back:

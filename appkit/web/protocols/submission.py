@@ -13,9 +13,8 @@ from appkit.concurrency.pacing import off_loop_if_many
 from appkit.core import history
 from appkit.core.messages import Message, Thread, new_id
 from appkit.core.notes import CallerTool
-from appkit.errors import Conflict, InvalidField, RequestError, ThreadMoved
+from appkit.errors import InvalidField, RequestError, StartedMeanwhile, ThreadMoved
 from appkit.registry.registry import RegisteredAgent
-from appkit.runtime.admission import STARTED_MEANWHILE
 from appkit.runtime.runs import RunReader, Runs
 from appkit.runtime.turn import Turn
 from appkit.stores.branches import next_branch
@@ -162,8 +161,8 @@ async def _start_thread(
     while True:
         try:
             return await runs.start_new(turn)
-        except Conflict as conflict:  # several requests may follow one response at once
-            if interrupts or not prefix or str(conflict) != STARTED_MEANWHILE:
+        except StartedMeanwhile:  # several requests may follow one response at once
+            if interrupts or not prefix:
                 raise
             turn.new_thread_id = next_branch(prefix, turn.new_thread_id)
 
