@@ -142,16 +142,15 @@ class _Describer:
         if isinstance(excerpt, Unreadable):
             return self._failed(file.ref, excerpt.problem)
         assert isinstance(excerpt, Excerpt)
-        can_read_on = self._can_read_on and is_users
-        if excerpt.is_garbled and not can_read_on:
+        if excerpt.is_garbled:
             self._warnings.append(
-                f"'{file.name}' is not saved as UTF-8, so the model cannot read some of its "
+                f"'{file.name}' is not saved as UTF-8, so the model may misread some of its "
                 "letters. In Excel, save it as CSV UTF-8."
             )
         excerpt, screen = _shortened(excerpt, share.chars), self._screen if is_users else None
         written = _text_of(file, excerpt)
         shown = await screen(written) if screen else written
-        text = _quoted(file, excerpt, shown, can_read_on)
+        text = _quoted(file, excerpt, shown, self._can_read_on and is_users)
         if file.media_type != PDF or not share.is_recent or file.id in self.attachments:
             return text
         fits = excerpt.length <= MAX_PDF_PAGES and (file.size or 0) <= self._room

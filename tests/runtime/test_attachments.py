@@ -286,7 +286,7 @@ async def test_a_text_in_another_encoding_can_be_read_whole(scripted):
     told = requests[0].messages[0].content
     assert re.search("K\ufffdln,4711.*not UTF-8.*read_attachment.*encoding", told, re.DOTALL)
     assert CSV in outputs(second)[0]
-    assert not first.notices
+    assert ["is not saved as UTF-8" in notice for notice in first.notices] == [True]
 
 
 async def test_a_long_text_is_read_on_in_its_encoding():
