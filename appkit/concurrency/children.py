@@ -22,6 +22,7 @@ T = TypeVar("T")
 
 MAX_CHILDREN = 2  # at work, for each script
 IDLE_SECONDS = 60.0
+NICENESS = 10
 
 # All that a child gets of the environment, which has the app's secrets.
 _INHERITED = (
@@ -48,8 +49,10 @@ class Child:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env={**inherited, "PYTHONPATH": os.pathsep.join(sys.path)},
-            start_new_session=True,  # Ctrl-C must not kill it, because runs still finish then
+            process_group=0,  # Ctrl-C must not kill it, because runs still finish then
         )
+        if sys.platform != "win32":  # the server goes first, also while the child starts
+            os.setpriority(os.PRIO_PROCESS, process.pid, max(os.nice(0), NICENESS))
         assert process.stdin and process.stdout
         self.stdin: IO[bytes] = process.stdin
         self.stdout: IO[bytes] = process.stdout
@@ -141,8 +144,6 @@ def _call(child: Child, function: Callable[..., object], arguments: tuple[object
 
 
 def _serve() -> None:
-    if sys.platform != "win32":
-        os.nice(10)
     with suppress(EOFError):  # the parent has gone
         while True:
             sys.stdout.buffer.write(_reply(*pickle.load(sys.stdin.buffer)))

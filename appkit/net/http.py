@@ -15,6 +15,7 @@ import msgspec
 from aiohttp.http import HttpProcessingError
 from yarl import URL
 
+from appkit.concurrency.pacing import LARGE_BYTES, give_way
 from appkit.core.text import from_model_json, well_formed
 
 MAX_ATTEMPTS = 4
@@ -82,11 +83,16 @@ async def send(method: str, url: URL, **options: Any) -> aiohttp.ClientResponse:
 
 
 async def read_up_to(response: aiohttp.ClientResponse, limit: int) -> bytes:
-    """The body's first `limit` bytes. They are copied as they come, so no one copy is large."""
+    """The body's first `limit` bytes. They are copied as they come, so no one copy is large.
+
+    A large body gives way as it comes, since a run may fetch fifty at once.
+    """
     body = io.BytesIO()
     async with asyncio.timeout(MAX_BODY_SECONDS):
         while chunk := await response.content.read(min(limit - body.tell(), READ_BYTES)):
             body.write(chunk)
+            if body.tell() > LARGE_BYTES:
+                await give_way()
     return body.getvalue()
 
 

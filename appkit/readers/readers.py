@@ -266,7 +266,6 @@ def _serve() -> None:
     if sys.platform != "win32":
         import resource
 
-        os.nice(10)
         with suppress(ValueError, OSError):  # it is lower already, or this is macOS
             resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
     while asked := receive(sys.stdin.buffer):

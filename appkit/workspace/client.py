@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 import aiohttp
 
 from appkit.concurrency.children import in_child_if_huge
-from appkit.concurrency.pacing import LARGE_BYTES, give_way
 from appkit.core.caller import Caller
 from appkit.core.text import from_json
 from appkit.errors import WorkspaceError
@@ -52,7 +51,9 @@ class Workspace:
         """The JSON reply, decoded as `kind`. Takes the options of `open`."""
         try:
             async with await self.open(method, path, **options) as response:
-                body = await _read(response)
+                body = await http.read_up_to(response, MAX_REPLY_BYTES + 1)
+            if len(body) > MAX_REPLY_BYTES:
+                raise WorkspaceError(f"Databricks' reply is over {MAX_REPLY_BYTES >> 20} MiB.")
             return await in_child_if_huge(from_json, body or b"{}", kind)
         except (*http.NETWORK_ERRORS, ValueError, ChildProcessError) as error:
             raise WorkspaceError(f"Databricks' reply was unreadable ({error}).") from error
@@ -124,19 +125,6 @@ class Workspace:
         if refusal.status == 403:
             return f"{text} (The app's own identity needs permission on this resource.)"
         return text
-
-
-async def _read(response: aiohttp.ClientResponse) -> bytearray:
-    """Read a reply. A large one gives way as it comes, since a run may fetch fifty at once."""
-    body = bytearray()
-    async with asyncio.timeout(http.MAX_BODY_SECONDS):
-        async for piece in response.content.iter_any():
-            body += piece
-            if len(body) > MAX_REPLY_BYTES:
-                raise WorkspaceError(f"Databricks' reply is over {MAX_REPLY_BYTES >> 20} MiB.")
-            if len(body) > LARGE_BYTES:
-                await give_way()
-    return body
 
 
 async def _send_once(
