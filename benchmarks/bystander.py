@@ -56,7 +56,7 @@ class Waits:
         )
 
 
-def measure(model: Server, cases: Sequence[Case]) -> list[str]:
+def measure(model: Server, cases: Sequence[Case], on_postgres: bool) -> list[str]:
     """Run each case at each scale on a new server. Return those in which others waited too long."""
     missed = []
     command = [sys.executable, "-m", "crm_mcp", "{port}"]
@@ -72,6 +72,8 @@ def measure(model: Server, cases: Sequence[Case]) -> list[str]:
         print(f"{'The longest wait, in ms':<24}{HEADINGS}  peak MB")
         for case, scale in ((case, scale) for case in cases for scale in SCALES):
             label = f"{case.run.__name__} x{scale}"
+            if on_postgres:
+                env["APPKIT_DATABASE_URL"] = postgres.url(postgres.new_database())
             with served(model, PROGRAMS / "heavy", **env, **case.env) as server:
                 server.process.rlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
                 with bystander(server.url, agent="other") as waits:

@@ -83,7 +83,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
     choices = [*CHECKS, "heavy", *CASES]
     parser.add_argument("--only", nargs="+", choices=choices, default=[*CHECKS, "heavy"])
-    names = parser.parse_args().only
+    parser.add_argument("--postgres", action="store_true", help="the heavy cases' store")
+    options = parser.parse_args()
+    names = options.only
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     pin_driver()
     with start_model() as model:
@@ -92,7 +94,7 @@ def main() -> None:
                 with HOSTS["ours"].start(model) as server:
                     uvloop.run(CHECKS[name](server))
         cases = [case for name, case in CASES.items() if name in names or "heavy" in names]
-        if cases and (missed := measure(model, cases)):
+        if cases and (missed := measure(model, cases, options.postgres)):
             raise SystemExit(f"Others waited too long in: {', '.join(missed)}")
 
 

@@ -125,25 +125,34 @@ async def references(heavy: Heavy, scale: int) -> None:
         expect((await heavy.respond([{"type": "item_reference", "id": answer["id"]}] * 99))[0], 200)
 
 
+async def _use_chat(heavy: Heavy, said: list[tuple[str, str]], **options: Any) -> bytes:
+    messages = [
+        {"id": str(number), "role": role, "parts": [{"type": "text", "text": text}]}
+        for number, (role, text) in enumerate([*said, ("user", QUESTION["content"])])
+    ]
+    body = {"id": "c", "messages": messages}
+    _, reply = await heavy.send("POST", "/api/agents/ai-sdk", json=body, **options)
+    expect(b'"status":"completed"' in reply or reply, True)
+    return reply
+
+
 @case()
 async def resent_history(heavy: Heavy, scale: int) -> None:
     """Each request has all 9,900 messages and a key, and each but the first starts a branch."""
-    said = [
-        {"id": str(number), "role": role, "parts": [{"type": "text", "text": text}]}
-        for number, (role, text) in enumerate(
-            [
-                *[("user", "word " * 150), ("assistant", "Yes.")] * 4950,
-                ("user", QUESTION["content"]),
-            ]
-        )
-    ]
+    said = [("user", "word " * 150), ("assistant", "Yes.")] * 4950
     for number in range(scale):
-        options = {
-            "json": {"id": "c", "messages": said},
-            "headers": {"Idempotency-Key": str(number)},
-        }
-        _, reply = await heavy.send("POST", "/api/agents/ai-sdk", **options)
-        expect(b'"status":"completed"' in reply, True)
+        await _use_chat(heavy, said, headers={"Idempotency-Key": str(number)})
+
+
+@case(WITH_HOOKS="1")
+async def edited_history(heavy: Heavy, scale: int) -> None:
+    """Each request edits the first of 9,900 messages, half of which a hook rewrites."""
+    for number in range(1 + scale):
+        said = [("user", f"Edit {number}."), ("assistant", "Yes.")]
+        for turn in range(4950):
+            said += ("user", f"secret {turn} " + "word " * 100), ("assistant", f"It is {turn}.")
+        await _use_chat(heavy, said)
+        expect(b'"finish"' in (await heavy.send("GET", "/api/agents/ai-sdk/c/stream"))[1], True)
 
 
 @case()

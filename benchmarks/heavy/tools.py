@@ -41,6 +41,23 @@ async def full_inbox(heavy: Heavy, scale: int) -> None:
     expect([len(asked["args"]["lines"]) for asked in inbox], [6000] * 3 * scale)
 
 
+@case(WITH_APPROVALS="1")
+async def full_audit(heavy: Heavy, scale: int) -> None:
+    """An admin reads all of an audit whose calls have 1.9 million characters each."""
+    boss = Client(heavy.url).as_user("boss")
+    for _ in range(2 * scale):
+        chat = await heavy.start("post", '{"text": "…"}', filler="x" * 1000, fillers=1900)
+        pending = await chat.until("appkit.approval_pending")
+        await boss.decide(pending, True)
+        expect_output((await chat.finish()).tool_calls, "1900000")
+    sizes, query = [], {}
+    while query is not None:
+        page = await boss.request("GET", "audit", params=query)
+        sizes += [len(entry["args"]["text"]) for entry in page["entries"]]
+        query = page["nextCursor"] and {"cursor": page["nextCursor"]}
+    expect(sizes, [1_900_000] * 4 * scale)
+
+
 @case()
 async def many_readers(heavy: Heavy, scale: int) -> None:
     """They all replay a run from the ledger. Its calls have 40,000 records."""

@@ -55,6 +55,11 @@ async def book(lines: list[Line]) -> int:
     return sum(line.count for line in lines)
 
 
+@tool(approval=Approval(by=["boss"]))
+async def post(text: str) -> int:
+    return len(text)
+
+
 @tool
 async def get_weather(city: str) -> str:
     """Get the weather in a city."""
@@ -141,7 +146,7 @@ tools = [
 if url := os.environ.get("MCP_URL"):
     tools.append(mcp_server("crm", url, effect="read"))
 if os.environ.get("WITH_APPROVALS"):  # a request that cannot wait for one is then refused
-    tools.append(book)
+    tools += book, post
 if os.environ.get("WITH_PANDAS"):
     import numpy
     import pandas
@@ -166,6 +171,7 @@ agents = Agents(
         "other": agent(model="openai:scripted"),
     },
     default_agent="main",
+    admins=["boss"],
     hooks=[Redaction()] if os.environ.get("WITH_HOOKS") else [],
     mcp=McpPolicy(allow_localhost=True),
     approval=ApprovalPolicy(require_for_destructive=False),
