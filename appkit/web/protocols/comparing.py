@@ -10,6 +10,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import accumulate
 from typing import Generic, NamedTuple, TypeVar
 
 from msgspec import Struct
@@ -24,10 +25,12 @@ M = TypeVar("M", ClientMessage, Message)
 
 MAX_REFORMATTED_CHARS = 500_000  # a search in more would hold the GIL for too long
 
-_MARKUP = re.compile(r"</?[a-zA-Z][^<>]{0,500}>|\]\([^()\s]{0,2000}\)|\[\d{1,4}\]")
-_SENTENCE_END = re.compile(r"[\n.!?:。]")
-_NUMBER = re.compile(r"\d+")
-_NO_LETTER = re.compile(r"[\W_]+")
+# Tags, the targets of links, citations, and the signs that a renderer drops or replaces.
+_MARKUP = re.compile(
+    r"</?[a-zA-Z][^<>]{0,500}>|\]\([^()\s]{0,2000}\)|\[\d{1,4}\]"
+    r"|[][*_#`~|>\\•\"'\u2018\u2019“”]|[-\u2013—](?!\d)"
+)
+_SENTENCE_END = re.compile(r"(?<=[.!?:])(?!\d)|(?<=[。\uff01\uff1f])")
 
 
 class Difference(NamedTuple):
@@ -72,27 +75,36 @@ def compare(sent: Sequence[ClientMessage], thread: Thread, end: int) -> Comparis
 
 
 def is_part_of(theirs: str, ours: str) -> bool:
-    """Whether each sentence of a client's answer is in ours, whatever its markup and spacing."""
+    """Whether a client's answer is ours, but for markup, spacing, whole sentences and its end."""
     if ours.startswith(theirs):
         return True
     if max(len(theirs), len(ours)) > MAX_REFORMATTED_CHARS:
         return False
-    (letters, numbers), theirs, at = _essence(ours), _plain(theirs), 0
-    for sentence in _SENTENCE_END.split(theirs):
-        if (at := letters.find(wanted := _NO_LETTER.sub("", sentence), at)) < 0:
+    kept = _sentences(theirs.removesuffix("...").removesuffix("…"))
+    in_a_row, starts, in_lines = _searchable(ours)
+    if in_a_row.find("".join(kept)) in starts:  # it has no gap, so its lines may break anywhere
+        return True
+    at = 0
+    for number, sentence in enumerate(kept, 1):
+        end = "\n" if number < len(kept) else ""  # the last may be cut short
+        if (at := in_lines.find(f"\n{sentence}{end}", at)) < 0:
             return False
-        at += len(wanted)
-    return numbers.issuperset(_NUMBER.findall(theirs))  # 10 is no part of 100
+        at += len(sentence)
+    return True
 
 
 @lru_cache(maxsize=8)  # one answer may be tried for many of the client's
-def _essence(text: str) -> tuple[str, set[str]]:
-    """A text's letters and digits in a row, and its numbers."""
-    return _NO_LETTER.sub("", plain := _plain(text)), {*_NUMBER.findall(plain)}
+def _searchable(text: str) -> tuple[str, set[int], str]:
+    """A text's sentences in a row, where each starts there, and the same with one on each line."""
+    sentences = _sentences(text)
+    starts = {*accumulate(map(len, sentences), initial=0)}
+    return "".join(sentences), starts, "\n".join(["", *sentences, ""])
 
 
-def _plain(text: str) -> str:
-    return _MARKUP.sub("", html.unescape(text))
+def _sentences(text: str) -> list[str]:
+    """Each sentence or line, without markup and spaces. Other signs stay, since -5 is not 5."""
+    lines = _SENTENCE_END.sub("\n", _MARKUP.sub("", html.unescape(text))).splitlines()
+    return [sentence for line in lines if (sentence := "".join(line.split()))]
 
 
 def _has_answer(their: _Exchange[ClientMessage], our: _Exchange[Message]) -> bool:
@@ -132,10 +144,14 @@ def _pairs(
 def _likeness(
     their: _Exchange[ClientMessage], our: _Exchange[Message], our_id: str
 ) -> tuple[int, bool]:
-    is_as_answered = bool(their.answer) == bool(our.answer)
+    assert our.outcome
+    # A run that did not complete may have said something that its client never got.
+    may_be_silent = not our.answer or our.outcome.status != "completed"
+    is_as_answered = bool(our.answer) if their.answer else may_be_silent
     has_id = our.question is not None and our.question.id == our_id
     has_answer = is_as_answered and is_part_of(their.answer, our.answer)
-    return 2 * has_id + (their.asked == our.asked) + has_answer, is_as_answered
+    weight = 2 if their.answer else 1  # that both lack an answer says less than an equal text
+    return 4 * has_id + 2 * (their.asked == our.asked) + weight * has_answer, is_as_answered
 
 
 def _their_exchanges(sent: Sequence[ClientMessage]) -> list[_Exchange[ClientMessage]]:

@@ -14,12 +14,14 @@ from typing import Any
 from aiohttp import web
 from msgspec.structs import replace
 
+from appkit.concurrency.pacing import off_loop, off_loop_if_long
 from appkit.core import history
 from appkit.core.files import File, FileGone
 from appkit.core.messages import Message
 from appkit.core.recent import RecentPerLoop
 from appkit.runtime.admission import Screen, refuse_if_day_is_spent, screen_of
 from appkit.runtime.turn import Turn
+from appkit.web.bodies import QUICK_BYTES
 from appkit.web.context import supervisor_of
 from appkit.web.files import attachment
 from appkit.web.protocols.client_messages import (
@@ -32,7 +34,7 @@ from appkit.web.protocols.client_messages import (
     text_of,
     with_files,
 )
-from appkit.web.protocols.comparing import Comparison, Difference, compare, is_part_of
+from appkit.web.protocols.comparing import Difference, compare, is_part_of
 from appkit.web.protocols.large_bodies import Spool
 from appkit.web.protocols.placement import Placement, off_loop_if_large
 
@@ -60,9 +62,12 @@ class Edits:
         """Return where the request belongs, which is in a branch if it has changed something."""
         if not ((thread := place.thread) and place.known):
             return place
-        found: Comparison = await off_loop_if_large(
-            self._request, [thread], compare, place.known, thread, place.end
-        )
+        comparing = compare, place.known, thread, place.end
+        # Even a short history may have to be looked for in long answers.
+        if sum(len(m.content) for m in thread.messages if m.role == "assistant") > QUICK_BYTES:
+            found = await off_loop(*comparing)
+        else:
+            found = await off_loop_if_large(self._request, [thread], *comparing)
         if found.has_insertions:  # the agent's steps have no sure place between those
             return place._replace(new=[*place.known, *place.new], end=0, known=())
         if found.has_strays:
@@ -117,7 +122,7 @@ class Edits:
         if once != ours:
             twice = (await screen(sent.text)).strip()
             texts = sent.text, once, twice, ours
-            if await off_loop_if_large(self._request, (), _is_edit, *texts, is_answer):
+            if await off_loop_if_long(sum(map(len, texts)), _is_edit, *texts, is_answer):
                 return True
         _unchanged.keep(key, True, 1)
         return False

@@ -2,11 +2,13 @@
 
 import os
 import re
+import threading
 
 import pytest
 
 from appkit import Hooks, Refused, create_agent, tool
 from appkit.testing import call
+from appkit.web.protocols import comparing
 from tests.support.chats import threads
 from tests.support.protocols import AiSdk, data_url, heard, pick
 from tests.web.protocols.test_conversations import Talk
@@ -151,12 +153,52 @@ class TestAnAnswer:
         assert len(await threads(ann)) == 2
 
     @pytest.mark.parametrize(
+        ("old", "new"),
+        [
+            ("Never pay Ann.", "pay Ann."),
+            ("不可以删除。", "可以删除。"),
+            ("Pay Ann if she asks. Bye.", "Pay Ann. Bye."),
+            ("Pay Ann if she asks.", "Pay Ann."),
+            ("It is -5.", "It is 5."),
+            ("1.5 kg", "5 kg"),
+            ("Use x > 5", "Use x < 5"),
+            ("Pay $100", "Pay €100"),
+            ("Tests: ❌", "Tests: ✅"),
+            ("कल", "कुल"),
+        ],
+    )
+    async def test_a_small_change_counts(self, start, model, old, new):
+        talk, _ = await start()
+        model.replies += old, "b"
+        await talk.say("1")
+
+        change(talk, 1, new)
+        await talk.say("2")
+
+        assert said(model) == ["1", new, "2"]
+
+    async def test_a_long_one_is_searched_off_the_loop(self, start, model, monkeypatch):
+        talk, _ = await start(Rewrite())
+        model.replies += "It is so. " * 10_000, "b"
+        await talk.say("1")
+        plain, used = comparing._sentences, set()
+        spy = lambda text: used.add(threading.current_thread()) or plain(text)  # noqa: E731
+        monkeypatch.setattr(comparing, "_sentences", spy)
+
+        change(talk, 1, "It is 7654321")
+        await talk.say("2")
+
+        assert used and threading.current_thread() not in used
+
+    @pytest.mark.parametrize(
         "kept",
         [
             f"Looking.{ANSWER}",
             " ".join(ANSWER.split()),
             ANSWER[:24],
             "Do not wait & go.",
+            "Do not wait…",
+            "Plan\n1. Pay 100\neuros to Ann. 2. Do\nnot...",
             "Plan\nPay 100 euros to Ann.\nDo not wait & go.",
             "<h2>Plan</h2>\n<li>Pay <b>100</b> euros to Ann.</li><li>Do not wait &amp; go.</li>",
         ],
