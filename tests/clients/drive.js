@@ -2,6 +2,14 @@
 
 const [url, scenario] = process.argv.slice(2);
 const SHOW = { description: "Shows a number.", inputSchema: { type: "object" } };
+const QUESTIONS = "yes yes no yes 你好 yes stop yes yes yes yes yes yes".split(" ");
+
+const cancel = (streamId) =>
+  fetch(`${url}/api/agents/cancel`, {
+    method: "POST",
+    headers: { "Content-Type": "application/json" },
+    body: JSON.stringify({ streamId }),
+  });
 
 console.warn = (...words) => {
   throw new Error(`The client warned: ${words.join(" ")}`);
@@ -93,6 +101,44 @@ const scenarios = {
     agent.addMessage({ id: "result", role: "tool", toolCallId, content: "shown 1" });
     await run({ tools });
     return agent.messages.at(-1).content;
+  },
+  async "ag-ui at length"() {
+    const { agent, custom, run, say, answer } = await agUi();
+    const tools = [{ name: "show", description: SHOW.description, parameters: SHOW.inputSchema }];
+    agent.subscribe({
+      onTextMessageContentEvent: ({ event }) =>
+        void (event.delta === "Stop me" && cancel(custom["appkit.metadata"].streamId)),
+    });
+    for (const text of QUESTIONS) {
+      let outcome = await say(text, { tools });
+      while (outcome.pendingToolCallIds || outcome.type === "interrupt") {
+        for (const toolCallId of outcome.pendingToolCallIds ?? [])
+          agent.addMessage({ id: crypto.randomUUID(), role: "tool", toolCallId, content: "shown" });
+        const resume = outcome.interrupts && answer("resolved", { approved: text === "yes" });
+        outcome = await run({ tools, resume });
+      }
+    }
+    return custom["appkit.notice"] ? [custom["appkit.notice"]] : [];
+  },
+  async "useChat at length"() {
+    const notices = [];
+    const options = { sendAutomaticallyWhen: undefined, onData: (part) => notices.push(part) };
+    const chat = await useChat(options, { tools: { show: SHOW } });
+    const send = async (message) => {
+      const isStopped = () => chat.parts().at(-1)?.text === "Stop me";
+      if (message?.text === "stop") chat.until(isStopped).then(() => cancel(chat.messages.at(-1).metadata.streamId));
+      await chat.sendMessage(message);
+      await chat.until(() => ["ready", "error"].includes(chat.status));
+      return chat.parts().find((p) => ["approval-requested", "input-available"].includes(p.state));
+    };
+    for (const text of QUESTIONS) {
+      for (let open = await send({ text }); open; open = await send()) {
+        const { approval, toolCallId } = open;
+        if (approval) await chat.addToolApprovalResponse({ id: approval.id, approved: text === "yes" });
+        else await chat.addToolOutput({ tool: "show", toolCallId, output: "shown" });
+      }
+    }
+    return notices;
   },
 
   async useChat() {

@@ -2,7 +2,8 @@
 
 The search goes back through the history to an anchor: an answer or a message that the thread is
 known to have. From there it goes forward, past each run whose question the history has too, since
-a client may have no answer to that question, or one of its own making.
+a client may have no answer to that question, or one of its own making. With no anchor, it goes
+forward from the thread's latest questions if the history has just those, or else from the start.
 
 Shared messages need not be equal. `edits.py` compares them afterwards.
 """
@@ -17,6 +18,7 @@ from appkit.web.protocols.client_messages import ClientMessage, text_of
 from appkit.web.protocols.past_runs import Agents, PastRun, endings, runs_in
 
 MAX_ANSWERS_TRIED = 3  # each takes a search of the whole thread
+QUESTIONS_COMPARED = 5  # to tell equal answers apart
 
 
 class Shared(NamedTuple):
@@ -43,7 +45,12 @@ def last_shared(sent: Sequence[ClientMessage], thread: Thread, agents: Agents) -
                 is_asked_again = True
             elif shared := _past(next(runs_in(thread, positions[our_id])), sent, count):
                 return _forward(shared, sent, thread, agents)
-    shared, whole = _forward(Shared(), sent, thread, agents), len(thread.messages)
+    whole = len(thread.messages)
+    if not is_asked_again and (start := _start_of_window(sent, thread)):
+        shared = _forward(Shared(0, start), sent, thread, agents)
+        if shared.in_thread == whole:
+            return shared
+    shared = _forward(Shared(), sent, thread, agents)
     # With no answer in it and no id that we know, a request is taken for new messages alone.
     return shared if answers or is_asked_again or shared.in_thread == whole else Shared(0, whole)
 
@@ -53,6 +60,17 @@ def handed_back_ids(last: Message) -> set[str]:
     if not (outcome := last.outcome):
         return set()
     return {id for c in outcome.handed_back for id in (c.id, ids.handed_back_id(outcome.id, c))}
+
+
+def _start_of_window(sent: Sequence[ClientMessage], thread: Thread) -> int:
+    """Where a history starts in the thread, if its questions are the thread's latest. Or else 0."""
+    if not (asked := [message.text.strip() for message in sent[:-1] if message.role == "user"]):
+        return 0
+    messages = thread.messages
+    latest = [n for n, m in enumerate(messages) if m.role == "user" and not m.is_aside][
+        -len(asked) :
+    ]
+    return latest[0] if [text_of(messages[at]) for at in latest] == asked else 0
 
 
 def _forward(
@@ -72,15 +90,20 @@ def _forward(
             )
             if not (sent[at].text.strip() == text_of(stored) or (is_at_stake and not sent[at].id)):
                 return shared
-        if at is not None:
-            if not (further := _past(run, sent, at + 1)):
-                return shared
-            shared = further
+        if at is None:  # results of the client's own tools started this run
+            at = shared.in_sent - 1
+            while at + 1 < len(sent) and sent[at + 1].role == "tool":
+                at += 1
+            if at < shared.in_sent or at + 1 == len(sent):
+                continue
+        if not (further := _past(run, sent, at + 1)):
+            return shared
+        shared = further
     return shared
 
 
 def _past(run: PastRun, sent: Sequence[ClientMessage], count: int) -> Shared | None:
-    """The point after a run whose question is the last of `count` messages.
+    """The point after a run whose question or result is the last of `count` messages.
 
     There is none if the history goes on with the answer of another run.
     """
@@ -102,13 +125,15 @@ def _end_of_run(sent: Sequence[ClientMessage], thread: Thread) -> int | None:
         is_going = thread_of(response_id) == thread.id and not messages[-1].outcome
         return endings(thread).get(response_id, len(messages) if is_going else None)
     asked = [message.text.strip() for message in sent if message.role == "user"]
-    fits, count = [], 0
+    may_be_whole = sent[0].role == messages[0].role  # and not just the latest part
+    fits, ours = [], list[str]()
     for run in runs_in(thread):
-        count += len(questions := run.questions)
+        ours += map(text_of, run.questions)
         if _is_answer_of(answer, run):
-            # Equal answers are told apart by their questions, and then by their places.
-            has_question = [*map(text_of, questions[-1:])] == asked[-1:]
-            fits.append((has_question, count == len(asked), run.end))
+            # Equal answers are told apart by the questions before them, and then by their places.
+            pairs = zip(reversed(ours[-QUESTIONS_COMPARED:]), reversed(asked), strict=False)
+            is_in_place = may_be_whole and len(ours) == len(asked)
+            fits.append((sum(a == b for a, b in pairs), is_in_place, run.end))
     return max(fits)[-1] if fits else None
 
 

@@ -201,6 +201,35 @@ async def test_ag_ui_tools(start, model):
     assert await thread_count(client) == 1
 
 
+@pytest.mark.parametrize("name", ["ag-ui", "useChat"])
+async def test_a_long_conversation_that_nobody_edits_is_one_thread(start, model, writes, name):
+    child = create_agent(instructions="", model=ScriptedModel(call("look"), "Wet."), tools=[look])
+    turns = [
+        ([Thinking("Hm"), "Looking.", call("search")], ["See ", Thinking("So"), "[1]."]),
+        (["Closing.", call("close", ticket=1), call("look")], "OK"),
+        (call("close", ticket=2), "OK"),
+        (["Showing.", call("show")], call("look"), call("show"), "OK"),
+        (call("agent-child", input="Go"), "好。"),
+        (call("look"), ["Half", ModelError("Overloaded.")]),
+        (call("look"), ["Stop me", asyncio.Event()]),
+        (ModelError("Overloaded."),),
+        ("",),
+        (call("show"), ""),
+        (["Cut", Finish(reason="length")],),
+        ("OK",),
+        ("Bye.",),
+    ]
+    replies = [reply for turn in turns for reply in turn]
+    client = await start(*replies, tools=[look, search, writes.tool], agents={"child": child})
+
+    notices = await node(client, f"{name} at length")
+
+    model.assert_done()
+    roles = [message.role for message in model.requests[-1].messages]
+    assert (roles.count("user"), roles.count("tool")) == (len(turns), 11)
+    assert (notices, await thread_count(client)) == ([], 1)
+
+
 async def test_use_chat(start, model):
     first = [Thinking("Hm"), "Looking.", call("search")], ["See ", "[1] [2]."]
 
