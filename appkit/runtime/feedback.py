@@ -6,7 +6,7 @@ from appkit.core.messages import Outcome, Record, thread_of
 from appkit.core.settings import env
 from appkit.logs import log
 from appkit.stores.books import Books, Vote
-from appkit.stores.errands import Errand, Errands
+from appkit.stores.errands import Errand, Errands, Subject
 from appkit.tracing.tracking import Assessments, TrackingError, TrackingServer
 from appkit.workspace.client import Workspace
 
@@ -15,7 +15,6 @@ KIND = "vote"
 
 
 class _Details(Record, frozen=True):
-    user_id: str
     response_id: str
     trace_id: str
 
@@ -26,11 +25,11 @@ class Feedback:
         errands.performers[KIND] = self._try_to_copy
 
     async def give(self, user_id: str, outcome: Outcome, vote: Vote) -> None:
-        copying = []
+        thread_id, copying = thread_of(outcome.id), []
         if outcome.trace_id and env("MLFLOW_EXPERIMENT_ID"):
-            details = _Details(user_id, outcome.id, outcome.trace_id)
-            copying.append(self._errands.asking(f"{outcome.trace_id} {user_id}", KIND, details))
-        await self._books.vote(user_id, thread_of(outcome.id), outcome.id, vote, *copying)
+            subject = Subject(f"{outcome.trace_id} {user_id}", KIND, user_id, thread_id)
+            copying.append(self._errands.asking(subject, _Details(outcome.id, outcome.trace_id)))
+        await self._books.vote(user_id, thread_id, outcome.id, vote, *copying)
         if copying:
             self._errands.look_within(0)
 
@@ -39,7 +38,7 @@ class Feedback:
             return False
         details = msgspec.json.decode(errand.details, type=_Details)
         try:
-            await self._copy(details)
+            await self._copy(errand, details)
         except TrackingError as error:
             if not (error.is_outage or error.status == 404):  # the trace may be on its way
                 log.warning(
@@ -48,10 +47,10 @@ class Feedback:
             return False
         return True
 
-    async def _copy(self, details: _Details) -> None:
+    async def _copy(self, errand: Errand, details: _Details) -> None:
         """Make MLflow agree with the vote as it now stands, whatever an earlier try has done."""
-        user_id, response_id, trace_id = details.user_id, details.response_id, details.trace_id
-        votes = await self._books.votes(user_id, thread_of(response_id))
+        user_id, response_id, trace_id = errand.user_id, details.response_id, details.trace_id
+        votes = await self._books.votes(user_id, errand.thread_id)
         if response_id not in votes:  # its thread has been deleted
             return
         vote, known = votes[response_id]

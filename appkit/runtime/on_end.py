@@ -18,18 +18,20 @@ from appkit.runtime.jobs import JobContext, run_context
 from appkit.runtime.recovery import MAX_QUEUED_MS
 from appkit.runtime.turn import Services
 from appkit.stores.database import Statement
-from appkit.stores.errands import Errand, Errands
+from appkit.stores.errands import Errand, Errands, Subject
 
 KIND = "on_end"
 
 
 class _Details(Record, frozen=True):
-    """What the hooks are given, but never the token. The thread may be gone by then."""
+    """What the hooks are given even if the thread has been deleted. It is never the token."""
 
-    user_id: str
     email: str | None
     may_act_as_app: bool
-    thread_id: str
+    outcome: Outcome  # with no text of the run's
+
+
+class _Content(Record, frozen=True):
     inputs: dict[str, Any]
     outcome: Outcome
 
@@ -38,16 +40,17 @@ class Promise:
     """The errand that a run which is about to end leaves for its hooks."""
 
     def __init__(self, context: JobContext, errands: Errands) -> None:
-        opened = context.recorder.log.opened
-        who = context.caller.user_id, opened.email, opened.may_act_as_app
-        self._run = *who, context.thread_id, opened.inputs
-        self._id, self._errands = new_id(), errands
+        self._subject = Subject(new_id(), KIND, context.caller.user_id, context.thread_id)
+        self._opened, self._errands = context.recorder.log.opened, errands
 
     def statement(self, outcome: Outcome) -> Statement:
-        return self._errands.promising(self._id, KIND, _Details(*self._run, outcome))
+        opened = self._opened
+        bare = Outcome(outcome.id, outcome.agent, outcome.status, outcome.usage, outcome.reason)
+        details = _Details(opened.email, opened.may_act_as_app, bare)
+        return self._errands.promising(self._subject, details, _Content(opened.inputs, outcome))
 
     def settle(self, is_kept: bool) -> None:
-        self._errands.settle(self._id, is_kept)
+        self._errands.settle(self._subject.id, is_kept)
 
 
 def is_wanted(context: JobContext) -> bool:
@@ -64,14 +67,17 @@ async def call(context: JobContext, outcome: Outcome) -> None:
 
 async def call_again(services: Services, registry: Registry, errand: Errand) -> bool:
     """Call the hooks that a process left. Like a run, it waits a while for an unknown agent."""
-    if len(errand.details) > LARGE_BYTES:
-        await give_way()
-    run = msgspec.json.decode(errand.details, type=_Details)
+    details = msgspec.json.decode(errand.details, type=_Details)
+    run = _Content({}, details.outcome)
+    if errand.content:
+        if len(errand.content) > LARGE_BYTES:
+            await give_way()
+        run = msgspec.json.decode(errand.content, type=_Content)
     agent = registry.agents.get(run.outcome.agent)
     if agent is None and errand.age_ms < MAX_QUEUED_MS:
         return False
     hooks = [*services.hooks, *(agent.definition.hooks if agent else ())]
-    caller = Caller(run.user_id, run.email, None, run.may_act_as_app)
-    ctx = run_context(services, caller, run.outcome.agent, run.thread_id, run.inputs)
+    caller = Caller(errand.user_id, details.email, None, details.may_act_as_app)
+    ctx = run_context(services, caller, run.outcome.agent, errand.thread_id, run.inputs)
     await tell_of_ending(hooks, ctx, run.outcome, services.limits.tool_call_timeout_ms / 1000)
     return True

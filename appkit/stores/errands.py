@@ -8,6 +8,7 @@ Invariants:
 - `_held` has each errand that this process is at work on. Any other row in its name was left by a
   write that seemed to fail, and is taken again.
 - An errand that is asked for again while it is being done gets a new `version`, and is done again.
+- Of those that wait in the table, a user has one of each kind under way at a time.
 - With no errand due, the database is asked nothing.
 """
 
@@ -17,6 +18,7 @@ from contextlib import AsyncExitStack, suppress
 from typing import NamedTuple, Self
 
 from appkit.concurrency.chores import Chore
+from appkit.concurrency.shares import working_for
 from appkit.core.messages import now_ms
 from appkit.core.text import to_json
 from appkit.errors import Unavailable
@@ -24,7 +26,7 @@ from appkit.logs import log
 from appkit.stores import timing
 from appkit.stores.database import Database, Statement, Unmet, may, must
 
-MAX_AT_ONCE = 8  # of those that are taken from the table
+MAX_AT_ONCE = 8  # of each kind, among those that are taken from the table
 MAX_DEATHS = 3
 PATIENCE_MS = 7 * 24 * 3600 * 1000
 SHORTEST_PAUSE_MS, LONGEST_PAUSE_MS = 1000, 6 * 3600 * 1000
@@ -41,7 +43,10 @@ _RELEASE = f"""UPDATE errands SET instance = '',
 class Errand(NamedTuple):
     id: str
     kind: str
+    user_id: str
+    thread_id: str
     details: str  # JSON
+    content: str | None  # JSON that quotes the thread, and so is erased with it
     since: int  # when it was last asked for
     version: int
     deaths: int  # how many of its holders have died
@@ -54,6 +59,21 @@ class Errand(NamedTuple):
 Performer = Callable[[Errand], Awaitable[bool]]  # False if it is to be tried again later
 
 
+class Subject(NamedTuple):
+    """Which errand a new one is, and whose."""
+
+    id: str
+    kind: str
+    user_id: str
+    thread_id: str
+
+
+def erasing(user_id: str, thread_id: str) -> Statement:
+    """Take a deleted thread's content out of its errands, which are still to be done."""
+    update = "UPDATE errands SET content = NULL WHERE user_id = $1 AND thread_id = $2"
+    return may(update, user_id, thread_id)
+
+
 class Errands:
     def __init__(self, database: Database) -> None:
         self.performers: dict[str, Performer] = {}  # by kind
@@ -61,7 +81,7 @@ class Errands:
         self._tending, self._renewing = Chore(self._tend), Chore(self._renew)
         self._held: set[str] = set()
         self._outcomes: dict[str, list[Statement]] = {}  # of held errands, for the next commit
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: dict[asyncio.Task[None], Errand] = {}
         self._is_open = False
 
     async def __aenter__(self) -> Self:
@@ -93,20 +113,23 @@ class Errands:
     def look_within(self, seconds: float) -> None:
         self._tending.within(seconds)
 
-    def asking(self, errand_id: str, kind: str, details: object) -> Statement:
+    def asking(self, subject: Subject, details: object) -> Statement:
         """Ask any instance to do an errand, or to do it again."""
-        upsert = """INSERT INTO errands (id, kind, details, since, wake_at)
-            VALUES ($1, $2, $3, CAST($4 AS BIGINT), CAST($4 AS BIGINT))
+        upsert = """INSERT INTO errands (id, kind, user_id, thread_id, details, since, wake_at)
+            VALUES ($1, $2, $3, $4, $5, CAST($6 AS BIGINT), CAST($6 AS BIGINT))
             ON CONFLICT (id) DO UPDATE SET version = errands.version + 1, deaths = 0,
                 since = excluded.since, wake_at = excluded.wake_at"""
-        return may(upsert, errand_id, kind, to_json(details), now_ms())
+        return may(upsert, *subject, to_json(details), now_ms())
 
-    def promising(self, errand_id: str, kind: str, details: object) -> Statement:
+    def promising(self, subject: Subject, details: object, content: object) -> Statement:
         """Record a new errand that the caller will do itself. It must then call `settle`."""
-        insert = f"""INSERT INTO errands (id, kind, details, since, instance, expires_at)
-            VALUES ($1, $2, $3, CAST($4 AS BIGINT), $5, {self._database.dialect.lease_end})"""
-        self._hold(errand_id)
-        return may(insert, errand_id, kind, to_json(details), now_ms(), self._database.instance)
+        database = self._database
+        insert = f"""INSERT INTO errands
+            (id, kind, user_id, thread_id, details, content, since, instance, expires_at)
+            VALUES ($1, $2, $3, $4, $5, $6, CAST($7 AS BIGINT), $8, {database.dialect.lease_end})"""
+        self._hold(subject.id)
+        texts = to_json(details), to_json(content)
+        return may(insert, *subject, *texts, now_ms(), database.instance)
 
     def settle(
         self, errand_id: str, is_done: bool, version: int = _FIRST_VERSION, wake_at: int = 0
@@ -127,20 +150,33 @@ class Errands:
         await self._store_outcomes()
         if not self._is_open:
             return None
-        database, now = self._database, now_ms()
-        others = f"FROM errands WHERE id NOT IN (SELECT value FROM {database.dialect.each})"
-        held = to_json([*self._held])
-        [[soonest]] = await database.read(f"SELECT min(wake_at) {others}", held)
-        if soonest is None:
-            return None
-        if soonest > now:
-            return float(soonest - now + 1) / 1000
-        due = f"SELECT id {others} AND {self._is_free()} ORDER BY wake_at LIMIT $4"
-        room = MAX_AT_ONCE - len(self._tasks)
-        for [errand_id] in await database.read(due, held, database.instance, now, room):
-            if errand_id not in self._held and self._is_open:
+        query = f"SELECT kind, min(wake_at) FROM errands WHERE {self._is_not_held()} GROUP BY kind"
+        pauses = []
+        for kind, soonest in await self._database.read(query, to_json([*self._held])):
+            if (wait_ms := soonest - now_ms()) > 0:
+                pauses.append((wait_ms + 1) / 1000)
+            else:
+                await self._start_due(kind)
+                pauses.append(timing.SWEEP_SECONDS)  # another instance may hold some, and may die
+        return min(pauses, default=None)
+
+    async def _start_due(self, kind: str) -> None:
+        """Start the oldest errand of each user who has none under way, while there is room."""
+        query = f"""SELECT id, user_id FROM (
+                SELECT id, user_id, wake_at,
+                    row_number() OVER (PARTITION BY user_id ORDER BY wake_at) AS place
+                FROM errands WHERE {self._is_not_held()} AND {self._is_free()} AND kind = $4) AS due
+            WHERE place = 1 ORDER BY wake_at LIMIT {MAX_AT_ONCE}"""
+        values = to_json([*self._held]), self._database.instance, now_ms(), kind
+        for errand_id, user_id in await self._database.read(query, *values):
+            busy = {errand.user_id for errand in self._tasks.values() if errand.kind == kind}
+            has_room = user_id not in busy and len(busy) < MAX_AT_ONCE
+            if has_room and errand_id not in self._held and self._is_open:
                 await self._take(errand_id)
-        return timing.SWEEP_SECONDS  # another instance may hold some, and may die
+
+    def _is_not_held(self) -> str:
+        """SQL for whether an errand is missing from the JSON list $1."""
+        return f"id NOT IN (SELECT value FROM {self._database.dialect.each})"
 
     def _is_free(self) -> str:
         """SQL for whether the instance $2 may take an errand at the time $3."""
@@ -160,10 +196,12 @@ class Errands:
         for row in await database.read(query, errand_id, database.instance):
             if self._is_open:
                 self._hold(errand_id)
-                self._tasks.add(task := asyncio.create_task(self._perform(Errand(*row))))
-                task.add_done_callback(self._tasks.discard)
+                task = asyncio.create_task(self._perform(errand := Errand(*row)))
+                self._tasks[task] = errand
+                task.add_done_callback(self._tasks.pop)
 
     async def _perform(self, errand: Errand) -> None:
+        working_for.set(errand.user_id)
         try:
             is_done = errand.deaths < MAX_DEATHS and await self.performers[errand.kind](errand)
         except asyncio.CancelledError:
@@ -190,7 +228,9 @@ class Errands:
         if not self._held:
             return None
         dialect = self._database.dialect
-        renew = f"""UPDATE errands SET expires_at = {dialect.lease_end}
-            WHERE id IN (SELECT value FROM {dialect.each}) AND instance = $2"""
+        # Only PostgreSQL runs this. To wait for a row could be a deadlock with `_store_outcomes`.
+        renew = f"""UPDATE errands SET expires_at = {dialect.lease_end} WHERE id IN (
+            SELECT id FROM errands WHERE id IN (SELECT value FROM {dialect.each}) AND instance = $2
+            FOR UPDATE SKIP LOCKED)"""
         await self._database.write(may(renew, to_json([*self._held]), self._database.instance))
         return timing.BEAT_SECONDS

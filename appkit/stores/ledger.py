@@ -22,7 +22,7 @@ from appkit.errors import Unavailable
 from appkit.stores import timing
 from appkit.stores.books import Books
 from appkit.stores.database import Database, Unmet, may
-from appkit.stores.errands import Errands
+from appkit.stores.errands import Errands, erasing
 from appkit.stores.files import FileStore
 from appkit.stores.guarded import guarded
 from appkit.stores.lease import Lease, LedgerEntry, is_free, is_unchanged
@@ -222,6 +222,7 @@ class Ledger:
             *(() if joined.landed else releasing),
             may(f"DELETE FROM journal WHERE run_id IN ({ended})", user_id, thread_id),
             may(f"DELETE FROM feedback WHERE {whose}", user_id, thread_id),
+            erasing(user_id, thread_id),
         )
         await self.files.delete_condemned(user_id)
         return True

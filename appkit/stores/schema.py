@@ -246,13 +246,16 @@ def _errands(time_type: str) -> list[str]:
     table = f"""CREATE TABLE errands (
         id TEXT PRIMARY KEY,
         kind TEXT NOT NULL,
+        user_id TEXT NOT NULL,
+        thread_id TEXT NOT NULL,
         since BIGINT NOT NULL,
         version INTEGER NOT NULL DEFAULT 0,
         deaths INTEGER NOT NULL DEFAULT 0,
         wake_at BIGINT NOT NULL DEFAULT 0,
         instance TEXT NOT NULL DEFAULT '',
         expires_at {time_type},
-        details TEXT NOT NULL)"""
+        details TEXT NOT NULL,
+        content TEXT)"""
     return [table, "CREATE INDEX errands_by_wake ON errands (wake_at)"]
 
 

@@ -187,3 +187,24 @@ async def test_a_real_mlflow_gets_no_second_copy_if_the_first_went_unrecorded(
     await nothing_left_in(database)
     found = (await experiment.trace(chat.trace_id)).info.assessments
     assert [each.value for each in found] == [False]
+
+
+async def test_one_users_votes_hold_up_nobody_elses(company, workspace, services, monkeypatch):
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", IN_CATALOG)
+    [mlflow], ann = services, await company(*["Yes"] * (errands.MAX_AT_ONCE + 2))
+    await ann.ask("The first trace finds out where the experiment keeps them")
+    await mlflow.until(lambda: mlflow.infos)
+    voters = [*[ann] * errands.MAX_AT_ONCE, ann.as_user("bob")]
+    chats = [await voter.ask("Go") for voter in voters]
+    for chat in chats:
+        await mlflow.whole(chat.trace_id)
+    mlflow.answering.clear()
+
+    for voter, chat in zip(voters, chats, strict=True):
+        await vote(voter, chat, "up")
+
+    try:
+        await asyncio.wait_for(mlflow.until(lambda: copies(mlflow, chats[-1])), 20)
+    finally:
+        mlflow.answering.set()
+    await mlflow.until(lambda: all(copies(mlflow, chat) for chat in chats))

@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+from contextlib import AsyncExitStack
 
+import asyncpg
 import pytest
 
 from tests.support.chats import DELTA
@@ -35,7 +37,7 @@ SERVER = """
     reply = ["An ", *[asyncio.Event()] * (hangs == "model"), "answer"]
     agent = create_agent(instructions="", model=ScriptedModel(*[reply] * 9), hooks=[Report()])
     limits = Limits(max_concurrent_streams_per_user=1)
-    app = create_app([Server(), Agents(agents={"agent": agent}, limits=limits)])
+    app = create_app([Server(), Agents(agents={"agent": agent}, limits=limits, admins=["root"])])
 """
 
 
@@ -141,3 +143,38 @@ async def test_an_app_without_the_hook_writes_nothing_for_it(company, database):
     database.sql("ALTER TABLE errands RENAME COLUMN details TO out_of_reach")
 
     assert [(await ann.ask("Go")).status for _ in range(2)] == ["completed"] * 2
+
+
+@pytest.mark.parametrize("erases", ["thread", "user"])
+async def test_what_is_erased_is_not_kept_for_a_hook_that_is_still_due(start, database, erases):
+    old = await start(HANG="hook")
+    ann = old.client.as_user("ann")
+    chat = await ann.ask("Go", inputs={"diagnosis": "gout"})
+    await old.logged("on_end [")
+
+    if erases == "thread":
+        await ann.request("DELETE", f"threads/{chat.thread_id}")
+    else:
+        await old.client.as_user("root").request("DELETE", "users/ann")
+
+    assert "gout" not in await asyncio.to_thread(database.dump)
+    await old.kill()
+    await (new := await start()).logged("on_end [")
+    assert calls(new) == [[chat.response_id, "completed", "ann", "agent", chat.thread_id, {}]]
+
+
+async def test_a_lease_is_renewed_without_waiting_for_a_locked_row(start, database):
+    """Waiting could be a deadlock with a commit that deletes several errands."""
+    if "postgres" not in database.url:
+        pytest.skip("SQLite has no leases to renew")
+    server = await start(HANG="hook")
+    for _ in range(2):
+        await server.client.ask("Go")
+    await server.logged("on_end [", times=2)
+
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback((other := await asyncpg.connect(database.url)).close)
+        await other.execute("BEGIN; SELECT 1 FROM appkit.errands LIMIT 1 FOR UPDATE")
+
+        await until(database, "SELECT count(*) FROM errands WHERE expires_at < now()", "1")
+        assert database.sql("SELECT count(*) FROM errands WHERE expires_at > now()") == "1"
