@@ -17,7 +17,7 @@ import msgspec
 from msgspec import Raw
 
 from appkit.concurrency.children import in_child_if_huge
-from appkit.core.text import MAX_RESULT_CHARS, from_json
+from appkit.core.text import MAX_RESULT_CHARS, from_json, to_json
 
 MAX_REPLY_BYTES = 8 << 20
 TOO_LARGE = f"its reply is over {MAX_REPLY_BYTES >> 20} MiB"
@@ -34,6 +34,7 @@ _UNUSED_OF_A_TOOL = ("outputSchema", "icons", "_meta")
 
 _list = msgspec.json.Decoder(list[Raw])
 _object = msgspec.json.Decoder(dict[str, Raw])
+_keeping_digits = msgspec.json.Decoder(float_hook=Raw)
 
 
 async def lightened(message: bytes | bytearray, aside: Aside) -> bytes:
@@ -76,11 +77,18 @@ def _lighter(message: bytes | bytearray) -> tuple[bytes, Aside]:
         fields = _object.decode(message)
         reply = _small(fields)
         for part, lighten in parts:
-            if part in fields and fields[part] != _NULL:
+            if _has(fields, part):
                 reply[part] = lighten(_object.decode(fields[part]))
-    except (ValueError, RecursionError):  # its start is enough for `mcp` to refuse it
-        return bytes(message[:BULKY_BYTES]), {}
+    except (ValueError, RecursionError):
+        # `mcp` reads more than we do, such as NaN. So it gets the whole message, unless that has
+        # more values than a small one could. Then its start is enough for `mcp` to refuse it.
+        is_cheap = message.count(b",") <= BULKY_BYTES // 2
+        return bytes(message if is_cheap else message[:BULKY_BYTES]), {}
     return msgspec.json.encode(reply), aside
+
+
+def _has(fields: dict[str, Raw], name: str) -> bool:
+    return fields.get(name, _NULL) != _NULL
 
 
 def _set_aside(value: object, aside: Aside) -> str:
@@ -91,17 +99,22 @@ def _set_aside(value: object, aside: Aside) -> str:
 def _result(fields: dict[str, Raw], aside: Aside) -> dict[str, Any]:
     """Cut a result down to its first blocks, and the start of its data as text."""
     result = _small(fields)
-    if "tools" in fields:
+    if _has(fields, "tools"):
         result["tools"] = [_tool(t, aside) for t in _list.decode(fields["tools"])[:MAX_BLOCKS]]
     for name, kind in ("contents", {"uri": "about:blank"}), ("content", {"type": "text"}):
-        if name in fields:
+        if _has(fields, name):
             parts = _list.decode(fields[name])
             result[name] = [_part(part, aside) for part in parts[:MAX_BLOCKS]]
             result[name] += [kind | {"text": LEFT_OUT}] if len(parts) > MAX_BLOCKS else []
-    if (size := len(fields.get("structuredContent", b""))) > BULKY_BYTES:
-        start = str(memoryview(fields["structuredContent"])[:BULKY_BYTES], errors="ignore")
+    blocks = result["content"] if _has(fields, "content") else []
+    texts = [aside.get(key, "") for block in blocks if isinstance(key := block.get("text"), str)]
+    size = len(fields.get("structuredContent", b""))
+    # Text that fills the result is often the same data, and may be read as JSON by itself.
+    if size > BULKY_BYTES and sum(map(len, texts)) <= MAX_RESULT_CHARS:
+        # It is written anew, because the server's escapes would hide a secret from masking.
+        start = to_json(_keeping_digits.decode(fields["structuredContent"]))[:BULKY_BYTES]
         block = {"type": "text", "text": f"[The start of {size} bytes of JSON:]\n{start}"}
-        result["content"] = [*result.get("content", ()), block]
+        result["content"] = [*blocks, block]
     return result
 
 
@@ -109,12 +122,14 @@ def _part(part: Raw, aside: Aside) -> dict[str, Any]:
     """Lighten a block of a result, or a resource."""
     fields = _object.decode(part)
     lighter = _small(fields)
-    if "resource" in fields:
+    if _has(fields, "resource"):
         lighter["resource"] = _part(fields["resource"], aside)
     for name in fields.keys() & _PAYLOADS:
-        with suppress(ValueError):  # then it is no string, or no base64
+        with suppress(ValueError):  # then it is no string, or it stays text for being no base64
             text = msgspec.json.decode(fields[name], type=str)
-            lighter[name] = _set_aside(text if name == "text" else b64decode(text), aside)
+            lighter[name] = key = _set_aside(text, aside)
+            if name != "text":
+                aside[key] = b64decode(text)
     return lighter
 
 

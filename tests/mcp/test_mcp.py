@@ -290,7 +290,7 @@ async def test_structured_content_keeps_every_digit(legacy, serve, streamed):
                 "content": [{"type": "text", "text": "Rows:"}],
                 "structuredContent": {"n": [{}] * 10**5},
             },
-            'Rows:\n[The start of 400007 bytes of JSON:]\n{"n": [{}, {},',
+            'Rows:\n[The start of 400007 bytes of JSON:]\n{"n":[{},{},',
             "chars exceeds 50000 limit]",
         ),
         (
@@ -356,6 +356,60 @@ async def test_a_bulky_reply_of_the_wrong_shape_fails_its_call_unparsed(legacy, 
     assert used.is_error
     lighter = await large_replies.lightened(json.dumps({"result": result}).encode(), {})
     assert len(lighter) <= large_replies.BULKY_BYTES
+
+
+TEXT = '{"type":"text","text":"Hi"}'
+ODD_RESULTS = {
+    "null fields": '"content":[{"type":"text","text":"Hi","resource":null}],"contents":null',
+    "no base64": '"content":[{"type":"image","mimeType":"image/png","data":"?"}]',
+    "NaN": f'"content":[{TEXT}],"structuredContent":{{"mean":NaN}}',
+    "two lines": f'"content":\n[{TEXT}]',
+}
+
+
+async def output_for(fields, legacy, serve, streamed=False, **options):
+    def reply(message):
+        whole = f'{{"jsonrpc":"2.0","id":{message["id"]},"result":{{{fields}}}}}'
+        if streamed:
+            return as_events(whole.replace("\n", "\ndata: "))
+        return web.json_response(text=whole)
+
+    legacy.offer("t").faults["tools/call"].append(reply)
+    client = await serve(agent_of(mcp_server("s", legacy.url, **options)))
+    [used] = (await client.ask("mcp.s.t")).tool_calls
+    assert not used.is_error, used.output
+    return used.output
+
+
+@pytest.mark.parametrize("size", [300_000, 2_000_000], ids=["on the loop", "in a child"])
+@pytest.mark.parametrize("odd", ODD_RESULTS)
+async def test_a_bulky_result_may_be_as_odd_as_a_small_one(legacy, serve, odd, size):
+    def padded(size):
+        fields = ODD_RESULTS[odd].replace('"?"', f'"{"A" * (size + 1)}"')
+        return f'"_meta":{{"padding":"{" " * size}"}},{fields}'
+
+    small = await output_for(padded(0), legacy, serve, streamed=True)
+
+    assert await output_for(padded(size), legacy, serve, streamed=True) == small
+
+
+async def test_bulky_data_that_repeats_the_text_is_left_out(legacy, serve):
+    """Otherwise a managed search's rows would no longer be JSON, and so no documents."""
+    rows = json.dumps([{"text": "word " * 100}] * 600)
+    result = {"content": [{"type": "text", "text": rows}], "structuredContent": {"result": rows}}
+
+    output = await output_for(json.dumps(result)[1:-1], legacy, serve)
+
+    assert f"{len(rows)} chars exceeds" in output
+
+
+async def test_bulky_data_is_shown_and_masked_without_its_escapes(legacy, serve):
+    data = f'{{"key":"open\\u002Bsesame","city":"K\\u00f6ln","n":1.10,"rest":"{"x" * 300_000}"}}'
+    fields, headers = f'"content":[],"structuredContent":{data}', {"X-Key": "open+sesame"}
+
+    output = await output_for(fields, legacy, serve, headers=headers)
+
+    assert '{"key":"***","city":"Köln","n":1.10,' in output
 
 
 async def parsed_values(message):
