@@ -44,13 +44,17 @@ class Child:
 
     def __init__(self, script: str) -> None:
         inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
-        self._process = process = subprocess.Popen(
-            [sys.executable, "-P", "-W", "ignore", script],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env={**inherited, "PYTHONPATH": os.pathsep.join(sys.path)},
-            process_group=0,  # Ctrl-C must not kill it, because runs still finish then
-        )
+        path = [entry for entry in sys.path if isinstance(entry, str)]  # imports skip any other
+        try:
+            self._process = process = subprocess.Popen(
+                [sys.executable, "-P", "-W", "ignore", script],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                env={**inherited, "PYTHONPATH": os.pathsep.join(path)},
+                process_group=0,  # Ctrl-C must not kill it, because runs still finish then
+            )
+        except OSError as error:  # such as when the system has no memory to spare
+            raise ChildProcessError("the process that reads it could not start") from error
         if sys.platform != "win32":  # the server goes first, also while the child starts
             os.setpriority(os.PRIO_PROCESS, process.pid, max(os.nice(0), NICENESS))
         assert process.stdin and process.stdout
@@ -121,7 +125,7 @@ async def in_child_if_huge(
     """Call a function that goes through all of `data` in C, as a JSON decoder does.
 
     The function, its arguments and what it returns or raises must all be fit to pickle. Raises
-    `ChildProcessError` if the child dies.
+    `ChildProcessError` if the child dies or cannot start.
     """
     if len(data) <= HUGE_BYTES:
         async with apart(len(data)):

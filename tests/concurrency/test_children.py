@@ -3,10 +3,13 @@
 import asyncio
 import os
 import signal
+import sys
+from pathlib import Path
 
 import msgspec
 import pytest
 
+from appkit.concurrency import children
 from appkit.concurrency.children import in_child_if_huge
 from appkit.concurrency.pacing import HUGE_BYTES
 from appkit.concurrency.shares import working_for
@@ -66,3 +69,18 @@ async def test_a_users_calls_leave_a_child_to_others_and_a_cancelled_one_is_not_
     await asyncio.wait(stuck)
     working_for.set("ann")
     assert await asyncio.wait_for(in_child_if_huge(pid, HUGE), 30) != busy
+
+
+async def test_a_child_starts_though_the_search_path_has_an_entry_that_is_no_text(monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path, Path("ignored")])
+    monkeypatch.setattr(children, "_callers", children.Children(children.__file__))
+
+    assert await in_child_if_huge(len, HUGE) == len(HUGE)
+
+
+async def test_a_child_that_cannot_start_fails_like_one_that_died(monkeypatch):
+    monkeypatch.setattr(sys, "executable", "/no/such/python")
+    monkeypatch.setattr(children, "_callers", children.Children(children.__file__))
+
+    with pytest.raises(ChildProcessError, match="could not start"):
+        await in_child_if_huge(len, HUGE)
