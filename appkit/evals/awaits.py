@@ -11,7 +11,7 @@ import threading
 import traceback
 import warnings
 from collections.abc import Callable, Coroutine, Generator, Iterator
-from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import partial, partialmethod
@@ -19,12 +19,14 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
+from appkit.concurrency.blocking import in_thread
 from appkit.errors import ConfigError
 
 T = TypeVar("T")
 Pending = Coroutine[Any, Any, T]
 
 CANCEL_SECONDS = 10
+THREAD_SECONDS = 1  # for a thread to end that has just been told to, as by `Timer.cancel`
 OWNER = "appkit_awaits"  # the attribute by which an exception names the eval that it came from
 
 # Evals run side by side, so this says which of them is running.
@@ -65,8 +67,13 @@ class Awaits:
         self._release_work()
         return self.lost
 
+    def _running(self) -> list["_Work"]:
+        return [work for work in self.work if not (work.future.done() or work.is_daemon)]
+
     async def _outliving(self) -> str | None:
-        running = [work for work in self.work if not (work.future.done() or work.is_daemon)]
+        if threads := [work.future for work in self._running() if isinstance(work.future, _Thread)]:
+            await in_thread(wait, threads, THREAD_SECONDS)
+        running = self._running()
         # A cancellation takes some turns of the loop to reach the work that it was waiting for.
         stopping = [w.future for w in running if isinstance(w.future, _Task) and w.is_cancelled]
         if stopping:
@@ -90,6 +97,10 @@ class _Task(asyncio.Task[T]):
         if not self.done():
             yield from super().__await__()
         return self.result()  # a plain task's `await` does not call this
+
+
+class _Thread(Future[None]):
+    """How a thread has ended."""
 
 
 class _Work:
@@ -198,7 +209,7 @@ def _submit(
 def _start_thread(thread: threading.Thread, start: Callable[[threading.Thread], None]) -> None:
     if not (awaits := _starter()):
         return start(thread)
-    run, outcome = thread.run, Future[None]()
+    run, outcome = thread.run, _Thread()
 
     def report() -> None:
         _current.set(awaits)

@@ -316,6 +316,10 @@ async def test_work_that_outlives_its_eval_fails_it_unless_cancelled(url, tmp_pa
         "children": start
         + "async def both(): await asyncio.gather(forever(), asyncio.to_thread(held.wait))\n"
         + "task = asyncio.create_task(both()); await rest(); task.cancel()",
+        "timer": start + "timer = threading.Timer(600, print); timer.start(); timer.cancel()",
+        "told": start
+        + "stop = threading.Event(); threading.Thread(target=lambda: (stop.wait(), held.wait(0.1)))"
+        + ".start(); stop.set()",
         "z_last": start + "held.set()",  # or the command could not exit
     }
 
