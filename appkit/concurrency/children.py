@@ -1,7 +1,7 @@
 """Child processes, for work that would hold the GIL for long, or that may have to be killed.
 
 A child is started when it is first needed, and ends after a minute without work. This file is also
-the script of the children that `in_child_if_huge` uses.
+the script of the children that `in_child` uses.
 """
 
 import os
@@ -15,7 +15,6 @@ from contextlib import asynccontextmanager, suppress
 from typing import IO, TypeVar, cast
 
 from appkit.concurrency.blocking import in_thread
-from appkit.concurrency.pacing import HUGE_BYTES, apart
 from appkit.concurrency.shares import UserSemaphores, working_for
 
 T = TypeVar("T")
@@ -119,19 +118,14 @@ class Children:
 _callers, _turns = Children(__file__), UserSemaphores(1)
 
 
-async def in_child_if_huge(
-    function: Callable[..., T], data: bytes | bytearray, *arguments: object
-) -> T:
-    """Call a function that goes through all of `data` in C, as a JSON decoder does.
+async def in_child(function: Callable[..., T], *arguments: object) -> T:
+    """Call a function that would hold the GIL for long, as a JSON decoder does.
 
     The function, its arguments and what it returns or raises must all be fit to pickle. Raises
     `ChildProcessError` if the child dies or cannot start.
     """
-    if len(data) <= HUGE_BYTES:
-        async with apart(len(data)):
-            return function(data, *arguments)
     async with _turns.of(working_for.get()), _callers.one() as child:
-        reply = await in_thread(_call, child, function, (data, *arguments))
+        reply = await in_thread(_call, child, function, arguments)
     if isinstance(reply, Exception):
         raise reply
     return cast(T, reply)

@@ -5,7 +5,7 @@ even small pieces of heavy work delay it badly, if every round has a few. There 
 
 - `give_way`, before a few milliseconds of work in C, such as encoding or copying a large value.
 - `off_loop`, for Python code that takes long. It lets go of the GIL, so a thread helps.
-- `children.in_child_if_huge`, for a long call into C, which would hold the GIL in any thread.
+- `children.in_child`, for a long call into C, which would hold the GIL in any thread.
 """
 
 import asyncio

@@ -16,7 +16,7 @@ import httpx2
 import msgspec
 from msgspec import Raw
 
-from appkit.concurrency.children import in_child_if_huge
+from appkit.concurrency.children import in_child
 from appkit.core.text import MAX_RESULT_CHARS, from_json, to_json
 
 MAX_REPLY_BYTES = 8 << 20
@@ -42,7 +42,7 @@ async def lightened(message: bytes | bytearray, aside: Aside) -> bytes:
     if len(message) <= BULKY_BYTES:
         return bytes(message)
     try:
-        lighter, taken = await in_child_if_huge(_lighter, message)
+        lighter, taken = await in_child(_lighter, message)
     except ChildProcessError as error:
         raise httpx2.ReadError(str(error)) from None
     aside |= taken

@@ -234,7 +234,7 @@ async def open_log(
     claim = Claim(turn.key, room if turn.keep else None, messages)
     if not turn.keep:
         earlier = (
-            _messages_of(turn, turn.thread or await _read_thread(turn, ledger))
+            await _messages_of(turn, turn.thread or await _read_thread(turn, ledger))
             if turn.thread_id
             else []
         )
@@ -271,7 +271,7 @@ async def _append(
     """
     if lease.is_built_in:
         thread = turn.thread or await _read_thread(turn, ledger)
-        if _is_at_rest(_messages_of(turn, thread)):
+        if _is_at_rest(await _messages_of(turn, thread)):
             with suppress(ThreadMoved):
                 await lease.claim_and_append(claim, thread)
                 return [*thread.messages, *claim.messages]
@@ -280,7 +280,7 @@ async def _append(
     await clear_thread()
     thread = await _read_thread(turn, ledger)
     added = [*_closing_messages(thread, lease.entry.agent), *claim.messages]
-    earlier = _messages_of(turn, thread)
+    earlier = await _messages_of(turn, thread)
     await lease.commit(added, ())
     return [*earlier, *added]
 
@@ -289,7 +289,7 @@ async def _create(turn: Turn, lease: Lease, ledger: Ledger, claim: Claim) -> Non
     messages, entry, is_named = [*claim.messages], lease.entry, turn.new_thread_id is not None
     if turn.earlier:  # a branch starts with a copy of another thread
         await give_way()
-    _check_size(messages)
+    await _check_size(messages)
     first = next((m for m in messages if m.role == "user"), messages[0])
     title = as_title(first.content) or as_title(", ".join(file.name for file in first.files))
     if (
@@ -312,20 +312,20 @@ async def _read_thread(turn: Turn, ledger: Ledger | None) -> Thread:
     raise ThreadNotFound(turn.thread_id)
 
 
-def _messages_of(turn: Turn, thread: Thread) -> list[Message]:
+async def _messages_of(turn: Turn, thread: Thread) -> list[Message]:
     """Return the thread's messages, or raise if it has moved on or is full."""
     earlier = thread.messages
     if turn.after and not (earlier[-1].outcome and earlier[-1].outcome.id == turn.after):
         raise ThreadMoved
-    _check_size(earlier)
+    await _check_size(earlier)
     return earlier
 
 
-def _check_size(messages: Sequence[Message]) -> None:
+async def _check_size(messages: Sequence[Message]) -> None:
     too_many = len(messages) > MAX_THREAD_MESSAGES and (
         sum(not message.is_aside for message in messages) > MAX_THREAD_MESSAGES
     )
-    if too_many or past.stored_chars(messages) > MAX_THREAD_CHARS:
+    if too_many or await past.stored_chars(messages) > MAX_THREAD_CHARS:
         limits = f"{MAX_THREAD_MESSAGES} messages or {MAX_THREAD_CHARS} characters"
         raise TooLarge(f"This thread has reached its limit of {limits}. Start a new one.")
 

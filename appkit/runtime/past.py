@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from appkit.concurrency.pacing import off_loop_if_many
 from appkit.core import history
 from appkit.core.messages import Message, without_asides
 from appkit.core.notes import Summarised
@@ -73,22 +74,32 @@ _pasts = RecentPerLoop[tuple[Past, int]](MAX_KEPT_CHARS, KEEP_SECONDS)  # with `
 def past_of(messages: Sequence[Message]) -> Past:
     if len(messages) < MIN_KEPT_MESSAGES:
         return NO_PAST.plus(messages)
-    return _looked_up(messages)[0]
+    return _kept(*_extended(*_looked_up(messages)))[0]
 
 
-def stored_chars(messages: Sequence[Message]) -> int:
+async def stored_chars(messages: Sequence[Message]) -> int:
+    """A run asks this first, so it is here that a long thread is gone through, off the loop."""
     if len(messages) < MIN_KEPT_MESSAGES:
         return history.stored_chars(messages)
-    return _looked_up(messages)[1]
+    known, chars, more = _looked_up(messages)
+    return _kept(*await off_loop_if_many(more, _extended, known, chars, more))[1]
 
 
-def _looked_up(messages: Sequence[Message]) -> tuple[Past, int]:
+def _looked_up(messages: Sequence[Message]) -> tuple[Past, int, Sequence[Message]]:
+    """What is known of the start of these messages, its `stored_chars`, and the rest of them."""
     known, chars = _pasts.get(messages[0].id) or (NO_PAST, 0)
     start, more = messages[: len(known.stored)], messages[len(known.stored) :]
     if start and not (known.stored == start and _stands_alone(more, known)):
-        known, chars, more = NO_PAST, 0, messages
-    past, chars = known.plus(more), chars + history.stored_chars(more)
-    _pasts.keep(messages[0].id, (past, chars), chars + _MESSAGE_CHARS * len(messages))
+        return NO_PAST, 0, messages
+    return known, chars, more
+
+
+def _extended(known: Past, chars: int, more: Sequence[Message]) -> tuple[Past, int]:
+    return known.plus(more), chars + history.stored_chars(more)
+
+
+def _kept(past: Past, chars: int) -> tuple[Past, int]:
+    _pasts.keep(past.stored[0].id, (past, chars), chars + _MESSAGE_CHARS * len(past.stored))
     return past, chars
 
 

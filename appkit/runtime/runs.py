@@ -259,9 +259,11 @@ class Runs:
                 await give_way()  # for the caller, who goes through them all
             return thread
 
-    async def newest_branch(self, prefix: str, user_id: str) -> str | None:
+    async def newest_branch(
+        self, prefix: str, user_id: str, known: str | None = None
+    ) -> str | None:
         async with self._loading.turn(user_id):
-            return await store_call(newest_branch(self._ledger.store, prefix, user_id))
+            return await store_call(newest_branch(self._ledger.store, prefix, user_id, known))
 
     async def _repeated(self, caller: Caller, key: Key) -> tuple[RunReader, LedgerEntry] | None:
         if not (found := await store_call(self._ledger.keyed(caller.user_id, key.key_hash))):

@@ -21,13 +21,20 @@ def next_branch(prefix: str, newest: str | None) -> str:
     return f"{prefix}{number:0{NUMBER_DIGITS}x}"
 
 
-async def newest_branch(store: ThreadStore, prefix: str, user_id: str) -> str | None:
-    """A store of the user's cannot search by prefix, so it is asked for one id after another."""
+async def newest_branch(
+    store: ThreadStore, prefix: str, user_id: str, known: str | None = None
+) -> str | None:
+    """A store of the user's cannot search by prefix, so it is asked for one id after another.
+
+    That starts at `known`, if it is one of the conversation's threads.
+    """
     if database := database_of(store):
         first, last = next_branch(prefix, None), prefix + "f" * NUMBER_DIGITS
         rows = await database.read(_NEWEST, first, last, user_id)
         return rows[0][0] if rows else None
     newest = None
+    if known and known.startswith(prefix) and await store.get(known, user_id):
+        newest = known
     while thread := await store.get(next_branch(prefix, newest), user_id):
         newest = thread.id
     return newest

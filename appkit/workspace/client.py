@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import aiohttp
 
-from appkit.concurrency.children import in_child_if_huge
+from appkit.concurrency.children import in_child
+from appkit.concurrency.pacing import HUGE_BYTES, apart
 from appkit.core.caller import Caller
 from appkit.core.text import from_json
 from appkit.errors import WorkspaceError
@@ -54,7 +55,10 @@ class Workspace:
                 body = await http.read_up_to(response, MAX_REPLY_BYTES + 1)
             if len(body) > MAX_REPLY_BYTES:
                 raise WorkspaceError(f"Databricks' reply is over {MAX_REPLY_BYTES >> 20} MiB.")
-            return await in_child_if_huge(from_json, body or b"{}", kind)
+            if len(body) > HUGE_BYTES:
+                return await in_child(from_json, body, kind)
+            async with apart(len(body)):
+                return from_json(body or b"{}", kind)
         except (*http.NETWORK_ERRORS, ValueError, ChildProcessError) as error:
             raise WorkspaceError(f"Databricks' reply was unreadable ({error}).") from error
 

@@ -10,7 +10,7 @@ import msgspec
 import pytest
 
 from appkit.concurrency import children
-from appkit.concurrency.children import in_child_if_huge
+from appkit.concurrency.children import in_child
 from appkit.concurrency.pacing import HUGE_BYTES
 from appkit.concurrency.shares import working_for
 from appkit.core.text import from_json
@@ -33,49 +33,48 @@ def block(data, fifo):
     return fifo.read_text()
 
 
-async def test_only_a_huge_input_goes_to_a_child_and_the_child_is_used_again():
-    assert await in_child_if_huge(pid, HUGE[1:]) == os.getpid()
-    assert await in_child_if_huge(pid, HUGE) == await in_child_if_huge(pid, HUGE) != os.getpid()
+async def test_a_child_is_used_again():
+    assert await in_child(pid, HUGE) == await in_child(pid, HUGE) != os.getpid()
 
 
 async def test_values_and_errors_come_back_as_they_were():
-    fields = await in_child_if_huge(from_json, b'{"n": 1.10}' + HUGE, dict[str, msgspec.Raw])
+    fields = await in_child(from_json, b'{"n": 1.10}' + HUGE, dict[str, msgspec.Raw])
     assert bytes(fields["n"]) == b"1.10"
 
     with pytest.raises(msgspec.ValidationError, match="Expected `int`, got `str`"):
-        await in_child_if_huge(from_json, b'"one"' + HUGE, int)
+        await in_child(from_json, b'"one"' + HUGE, int)
     with pytest.raises(TooDeep, match="nested too deep"):
-        await in_child_if_huge(from_json, b"[" * len(HUGE))
+        await in_child(from_json, b"[" * len(HUGE))
 
 
 async def test_a_child_that_dies_fails_its_own_call_alone():
     with pytest.raises(ChildProcessError, match="has crashed"):
-        await in_child_if_huge(die, HUGE)
+        await in_child(die, HUGE)
 
-    assert await in_child_if_huge(len, HUGE) == len(HUGE)
+    assert await in_child(len, HUGE) == len(HUGE)
 
 
 async def test_a_users_calls_leave_a_child_to_others_and_a_cancelled_one_is_not_heard(tmp_path):
     os.mkfifo(fifo := tmp_path / "fifo")
     working_for.set("ann")
-    stuck = [asyncio.create_task(in_child_if_huge(block, HUGE, fifo)) for _ in range(3)]
+    stuck = [asyncio.create_task(in_child(block, HUGE, fifo)) for _ in range(3)]
     busy = int(await asyncio.to_thread(fifo.read_text))
 
     working_for.set("bob")
-    assert await asyncio.wait_for(in_child_if_huge(pid, HUGE), 30) != busy
+    assert await asyncio.wait_for(in_child(pid, HUGE), 30) != busy
 
     for task in stuck:
         task.cancel()
     await asyncio.wait(stuck)
     working_for.set("ann")
-    assert await asyncio.wait_for(in_child_if_huge(pid, HUGE), 30) != busy
+    assert await asyncio.wait_for(in_child(pid, HUGE), 30) != busy
 
 
 async def test_a_child_starts_though_the_search_path_has_an_entry_that_is_no_text(monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path, Path("ignored")])
     monkeypatch.setattr(children, "_callers", children.Children(children.__file__))
 
-    assert await in_child_if_huge(len, HUGE) == len(HUGE)
+    assert await in_child(len, HUGE) == len(HUGE)
 
 
 async def test_a_child_that_cannot_start_fails_like_one_that_died(monkeypatch):
@@ -83,4 +82,4 @@ async def test_a_child_that_cannot_start_fails_like_one_that_died(monkeypatch):
     monkeypatch.setattr(children, "_callers", children.Children(children.__file__))
 
     with pytest.raises(ChildProcessError, match="could not start"):
-        await in_child_if_huge(len, HUGE)
+        await in_child(len, HUGE)

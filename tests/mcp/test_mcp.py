@@ -318,8 +318,8 @@ async def test_of_a_bulky_result_only_the_start_is_parsed(
 
 
 @pytest.mark.parametrize("streamed", [False, True])
-@pytest.mark.parametrize("size", [300_000, 2_000_000], ids=["on the loop", "in a child"])
-async def test_the_texts_and_files_of_a_bulky_result_arrive_whole(legacy, serve, streamed, size):
+async def test_the_texts_and_files_of_a_bulky_result_arrive_whole(legacy, serve, streamed):
+    size = 2_000_000
     pdf, text = b"%PDF-1.7\n" + random.Random(1).randbytes(size), 'Grüße, "Köln"\n' * (size // 20)
     scan = {"uri": "crm://scan", "blob": base64.encodebytes(pdf).decode()}
     note = {"uri": "crm://note", "mimeType": "text/plain", "blob": "R3LDvMOfZQ=="}
@@ -381,16 +381,15 @@ async def output_for(fields, legacy, serve, streamed=False, **options):
     return used.output
 
 
-@pytest.mark.parametrize("size", [300_000, 2_000_000], ids=["on the loop", "in a child"])
 @pytest.mark.parametrize("odd", ODD_RESULTS)
-async def test_a_bulky_result_may_be_as_odd_as_a_small_one(legacy, serve, odd, size):
+async def test_a_bulky_result_may_be_as_odd_as_a_small_one(legacy, serve, odd):
     def padded(size):
         fields = ODD_RESULTS[odd].replace('"?"', f'"{"A" * (size + 1)}"')
         return f'"_meta":{{"padding":"{" " * size}"}},{fields}'
 
     small = await output_for(padded(0), legacy, serve, streamed=True)
 
-    assert await output_for(padded(size), legacy, serve, streamed=True) == small
+    assert await output_for(padded(300_000), legacy, serve, streamed=True) == small
 
 
 async def test_bulky_data_that_repeats_the_text_is_left_out(legacy, serve):

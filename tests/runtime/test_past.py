@@ -37,7 +37,7 @@ def told(messages):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_a_thread_that_grows_or_is_rewritten_gives_the_same_past(seed):
+async def test_a_thread_that_grows_or_is_rewritten_gives_the_same_past(seed):
     dice, thread = random.Random(seed), [Message("user", "Hello.")]
     for _ in range(100):
         for _ in range(dice.randrange(1, 4)):
@@ -52,4 +52,6 @@ def test_a_thread_that_grows_or_is_rewritten_gives_the_same_past(seed):
         assert told(found.for_model) == told(history.for_model(without_asides(thread)))
         assert found.size == window.size(found.for_model)
         # Each piece counts the brackets of its own lists.
-        assert past.stored_chars([*thread]) == pytest.approx(history.stored_chars(thread), abs=400)
+        assert await past.stored_chars([*thread]) == pytest.approx(
+            history.stored_chars(thread), abs=400
+        )

@@ -144,13 +144,12 @@ async def _among_branches(
 
     That one does when a user switches back to an answer that they had regenerated.
     """
-    newest = await runs_of(request).newest_branch(prefix, get_caller(request).user_id)
+    newest = await runs_of(request).newest_branch(prefix, get_caller(request).user_id, named)
     in_newest = await _placed(request, sent, newest)
     if named is None or named == newest or in_newest.is_at_end:
         return in_newest
     in_named = await _placed(request, sent, named)
-    # In a user's own store, a deleted branch hides those after it.
-    if in_named.thread and (newest is None or (named.startswith(prefix) and named > newest)):
+    if newest is None:
         return in_named
     if len(in_named.known) > len(in_newest.known):
         return in_named._replace(must_branch=True, other=in_newest.thread)

@@ -134,6 +134,30 @@ async def test_the_newest_branch_is_found_in_any_store(serve, http, model, datab
     assert len(await threads(client.as_user("ann"))) == 17
 
 
+async def test_a_users_store_is_not_asked_for_the_branches_before_a_historys_own(
+    serve, http, model
+):
+    asked = set()
+
+    class Theirs(MemoryThreadStore):
+        async def get(self, thread_id, user_id):
+            asked.add(int(thread_id[-6:], 16))
+            return await super().get(thread_id, user_id)
+
+    model.replies += ["OK"] * 7
+    client = await serve(create_agent(instructions="", model=model), thread_store=Theirs())
+    talk = Talk(http, client.url, "ai-sdk")
+    await talk.say("1")
+    for edit in range(5):
+        del talk.history[2:]
+        await talk.say(f"2.{edit}")
+    asked.clear()
+
+    await talk.say("3")
+
+    assert (asked, heard(model)) == ({4, 5}, ["1", "OK", "2.4", "OK", "3"])
+
+
 @pytest.mark.parametrize("talk", ["ai-sdk", "ag-ui"], indirect=True)
 class TestRegenerating:
     async def test_with_only_the_last_message(self, talk, model):
