@@ -1,7 +1,8 @@
 """How long a heavy user keeps a bystander waiting, on a server that has one core and 1 GB.
 
 All else shares the other core. So that the wait is the server's doing, the bystander has a model
-server of its own, and both go ahead of the heavy user's client, model, database and MCP server.
+server of its own, and both go ahead of the heavy user's client, model, database and MCP server. The
+PostgreSQL that keeps the threads, if one does, comes between the two groups.
 
 A virtual machine's host adds waits of its own, and the longest of thousands of turns is sure to
 meet one. So each wait is also given net of those, and that figure decides.
@@ -62,10 +63,12 @@ def measure(model: Server, cases: Sequence[Case], on_postgres: bool) -> list[str
     command = [sys.executable, "-m", "crm_mcp", "{port}"]
     with (
         Postgres() as postgres,
+        Postgres() as store,
         serve(command, core=DRIVER_CORE, cwd=PROGRAMS, env={}) as crm,
         start_model() as own_model,
     ):
         put_first(own_model.process.pid)
+        put_first(int((store.folder / "data/postmaster.pid").read_text().split()[0]), priority=1)
         env = {"PGHOST": "127.0.0.1", "PGPORT": str(postgres.port), "MCP_URL": f"{crm.url}/mcp"}
         env |= {"PGDATABASE": "postgres", "PGUSER": "postgres"}
         env |= {"OPENAI_BASE_URL": f"{own_model.url}/v1"}
@@ -73,21 +76,21 @@ def measure(model: Server, cases: Sequence[Case], on_postgres: bool) -> list[str
         for case, scale in ((case, scale) for case in cases for scale in SCALES):
             label = f"{case.run.__name__} x{scale}"
             if on_postgres:
-                env["APPKIT_DATABASE_URL"] = postgres.url(postgres.new_database())
+                env["APPKIT_DATABASE_URL"] = store.url(store.new_database())
             with served(model, PROGRAMS / "heavy", **env, **case.env) as server:
                 server.process.rlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
                 with bystander(server.url, agent="other") as waits:
                     uvloop.run(_run(case, server, scale))
-                print(f"{label:<24}{waits}{_peak_megabytes(server):9.0f}")
+                print(f"{label:<24}{waits}{peak_megabytes(server):9.0f}")
             if waits.net >= MAX_WAIT_MS:
                 missed.append(label)
     return missed
 
 
-def put_first(pid: int) -> None:
+def put_first(pid: int, priority: int = 2) -> None:
     """`nice` would not do: Linux weighs sessions alike, and each PostgreSQL process starts one."""
     try:
-        os.sched_setscheduler(pid, os.SCHED_FIFO, os.sched_param(1))
+        os.sched_setscheduler(pid, os.SCHED_FIFO, os.sched_param(priority))
     except PermissionError:
         warnings.warn("Without root, the waits include those for the driver's core.", stacklevel=1)
 
@@ -97,7 +100,7 @@ async def _run(case: Case, server: Server, scale: int) -> None:
         await case.run(Heavy(server.url, session), scale)
 
 
-def _peak_megabytes(server: Server) -> float:
+def peak_megabytes(server: Server) -> float:
     status = Path(f"/proc/{server.process.pid}/status").read_text()
     return int(re.findall(r"VmHWM:\s+(\d+)", status)[0]) * 1024 / 1e6
 

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 import uvloop
 
-from benchmarks.bystander import _bystander, _peak_megabytes
+from benchmarks.bystander import bystander, peak_megabytes
 from benchmarks.compare import LOADS, Load
 from benchmarks.driver import CHAT, RESPONSES, Wire, connect, drive
 from benchmarks.lineup import start_model
@@ -116,11 +116,11 @@ def large(server: Server, share: float) -> None:
     }
     for label, (path, body, count) in cases.items():
         encoded = msgspec.json.encode(body)
-        with _bystander(server.url) as waits:
-            before = _peak_megabytes(server)
+        with bystander(server.url) as waits:
+            before = peak_megabytes(server)
             uvloop.run(_send_together(server, path, encoded, count))
-        added = _peak_megabytes(server) - before
-        print(f"{label}: {added:.0f} MB more; others wait {waits[0]:.0f} ms at most")
+        added = peak_megabytes(server) - before
+        print(f"{label}: {added:.0f} MB more; others wait {waits.turn:.0f} ms at most")
 
 
 async def _send_together(server: Server, path: str, body: bytes, count: int) -> None:
