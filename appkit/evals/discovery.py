@@ -127,11 +127,17 @@ def _refuse_idle_lines(tree: ast.Module, source: Path) -> None:
         match node:
             case ast.Expr(value) if _is_only_a_value(value):
                 advice = "Use `assert`, or call an assertion of `t`."
-            case ast.Assert(ast.Tuple() | ast.GeneratorExp() | ast.Attribute(attr="succeeded")):
+            case ast.Assert(test) if _is_always_true(test):
                 advice = "A tuple, a generator or a method is always true."
             case _:
                 continue
         raise DefinitionError(Fault(f"this line checks nothing. {advice}", source, node.lineno))
+
+
+def _is_always_true(node: ast.expr) -> bool:
+    if isinstance(node, ast.Attribute):  # a method that was not called, as in `t.reply.isdigit`
+        return node.attr == "succeeded" or (node.attr.startswith("is") and hasattr(str, node.attr))
+    return isinstance(node, ast.Tuple | ast.GeneratorExp)
 
 
 def _is_only_a_value(node: ast.expr) -> bool:

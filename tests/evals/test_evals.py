@@ -219,6 +219,7 @@ async def test_a_miss_is_false_wherever_it_is_used(url, tmp_path):
         "assert (t.reply == 'x', 'why')",
         "assert (w in t.reply for w in 'x')",
         "assert t.succeeded",
+        "assert t.reply.isdigit",
     ]
     failing |= {f"idle{n}": (hi + s, ":6: this line checks nothing") for n, s in enumerate(idle)}
     passing = {
