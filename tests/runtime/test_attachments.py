@@ -273,7 +273,7 @@ async def test_a_short_text_goes_whole_and_brings_no_tool(scripted, data):
 
     expected = f'Sum it.\n\n<attachment name="a.csv" characters="21">\n{CSV}</attachment>'
     assert (requests[0].messages[0].content, requests[0].tools.names) == (expected, [])
-    assert "4711" not in str([await client.thread(chat.thread_id), chat.events])
+    assert "Köln" not in str([await client.thread(chat.thread_id), chat.events])
 
 
 async def test_a_text_in_another_encoding_can_be_read_whole(scripted):

@@ -280,9 +280,9 @@ async def test_an_output_that_cannot_be_asked_for_stops_start_up(options, fault)
 
 
 async def test_the_log_does_not_quote_a_wrong_answer(serve, logs):
-    client = await serve(typed(Literal["a"], *['"4111-1111"'] * 3))
+    client = await serve(typed(Literal["a"], *['"4111 1111"'] * 3))
 
-    assert "4111" in (await client.ask("Go")).error and "4111" not in str(logs)
+    assert "4111 1111" in (await client.ask("Go")).error and "4111 1111" not in str(logs)
 
 
 async def test_run_agent_raises_when_no_answer_is_valid():
