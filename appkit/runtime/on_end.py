@@ -10,6 +10,7 @@ import msgspec
 
 from appkit.concurrency.pacing import LARGE_BYTES, give_way
 from appkit.core.caller import Caller
+from appkit.core.events import Ended
 from appkit.core.hooks import overriding
 from appkit.core.messages import Outcome, Record, new_id
 from appkit.registry.registry import Registry
@@ -19,6 +20,7 @@ from appkit.runtime.recovery import MAX_QUEUED_MS
 from appkit.runtime.turn import Services
 from appkit.stores.database import Statement
 from appkit.stores.errands import Errand, Errands, Subject
+from appkit.stores.lease import Lease
 
 KIND = "on_end"
 
@@ -39,11 +41,16 @@ class _Content(Record, frozen=True):
 class Promise:
     """The errand that a run which is about to end leaves for its hooks."""
 
-    def __init__(self, context: JobContext, errands: Errands) -> None:
+    def __init__(self, context: JobContext, lease: Lease, errands: Errands) -> None:
         self._subject = Subject(new_id(), KIND, context.caller.user_id, context.thread_id)
         self._opened, self._errands = context.recorder.log.opened, errands
+        self._lease, lease.with_ending = lease, self._statement
 
-    def statement(self, outcome: Outcome) -> Statement:
+    @property
+    def is_stored(self) -> bool:
+        return self._lease.has_ended
+
+    def _statement(self, outcome: Outcome) -> Statement:
         opened = self._opened
         bare = Outcome(outcome.id, outcome.agent, outcome.status, outcome.usage, outcome.reason)
         details = _Details(opened.email, opened.may_act_as_app, bare)
@@ -58,11 +65,20 @@ def is_wanted(context: JobContext) -> bool:
     return bool(hooks and overriding(hooks, "on_end"))
 
 
-async def call(context: JobContext, outcome: Outcome) -> None:
-    """Call the hooks of a run that has just ended in this process."""
-    if hooks := context.hooks_of(""):
-        seconds = context.services.limits.tool_call_timeout_ms / 1000
-        await tell_of_ending(hooks, context.for_hooks(outcome.agent), outcome, seconds)
+async def call(context: JobContext, ending: Ended | None, promise: Promise | None) -> None:
+    """Call the hooks of a run that has left this process, if it has ended here."""
+    was_called = False
+    try:
+        # If the promised ending was not stored, whoever does store one calls the hooks.
+        if ending and (not promise or promise.is_stored):
+            if hooks := context.hooks_of(""):
+                ctx = context.for_hooks(ending.outcome.agent)
+                seconds = context.services.limits.tool_call_timeout_ms / 1000
+                await tell_of_ending(hooks, ctx, ending.outcome, seconds)
+            was_called = True
+    finally:
+        if promise:
+            promise.settle(was_called)
 
 
 async def call_again(services: Services, registry: Registry, errand: Errand) -> bool:

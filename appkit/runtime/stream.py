@@ -195,7 +195,7 @@ class Stream:
         finally:
             context = self._finish()
         if context:
-            await self._call_on_end(context)
+            await on_end.call(context, self.journal.ending, self._promise)
 
     async def _drive(self, work: Work) -> None:
         """Handle any mail, then take the next step, until that step is to end."""
@@ -422,20 +422,7 @@ class Stream:
         lease, ledger = self.lease, self._owner.ledger
         may_store = context.recorder.keeps or self.is_resumed  # an ephemeral run leaves no content
         if lease and ledger and may_store and on_end.is_wanted(context):
-            self._promise = self._promise or on_end.Promise(context, ledger.errands)
-            lease.with_ending = self._promise.statement
-
-    async def _call_on_end(self, context: JobContext) -> None:
-        ending, promise, was_called = self.journal.ending, self._promise, False
-        # If the promised ending was not stored, whoever does store one calls the hooks.
-        is_elsewhere = promise and self.lease and not self.lease.has_ended
-        try:
-            if ending and not is_elsewhere:
-                await on_end.call(context, ending.outcome)
-                was_called = True
-        finally:
-            if promise:
-                promise.settle(was_called)
+            self._promise = self._promise or on_end.Promise(context, lease, ledger.errands)
 
     def _finish(self) -> JobContext | None:
         """Let go of all that the stream holds, and return the run's context if it was opened."""

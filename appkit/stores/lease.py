@@ -18,7 +18,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from appkit.concurrency.pacing import HUGE_BYTES, LARGE_BYTES, give_way, rest_after
+from appkit.concurrency.pacing import HUGE_BYTES, LARGE_BYTES, give_way
 from appkit.core.events import Ended, Event
 from appkit.core.messages import Message, Outcome, Thread, ThreadSummary, new_id, now_ms
 from appkit.core.store import ThreadStore
@@ -36,7 +36,7 @@ from appkit.stores.branches import in_pieces
 from appkit.stores.database import Database, Dialect, Statement, Unmet, chars_in, may, must
 from appkit.stores.files import linking, sharing
 from appkit.stores.quota import STORED, Quota, StorageFull, weigh
-from appkit.stores.sql import JoinedWrite, joining
+from appkit.stores.sql import JoinedWrite, joining, write_in_turn
 
 MAX_WAITING_PER_USER = 100
 _NO_LIMIT = 1 << 62
@@ -219,7 +219,7 @@ class Lease:
         while True:
             try:
                 if chars > HUGE_BYTES:
-                    await self._write_large(chars + in_books, statements)
+                    await write_in_turn(self._database, chars + in_books, statements)
                 else:
                     await self._write_once(messages, statements, in_books, again=failures > 0)
                 break
@@ -273,13 +273,9 @@ class Lease:
         if joined.landed:
             return
         if chars > LARGE_BYTES:
-            await self._write_large(chars, statements)
+            await write_in_turn(self._database, chars, statements)
         else:
             await self._database.write(*statements)
-
-    async def _write_large(self, chars: int, statements: Sequence[Statement]) -> None:
-        await give_way()
-        await rest_after(self._database.write_large(chars, *statements))
 
     async def _add(self, messages: Sequence[Message]) -> None:
         if not await self._store.add_messages(self.entry.thread_id, self.entry.user_id, messages):

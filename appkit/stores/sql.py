@@ -184,8 +184,13 @@ class SqlThreadStore:
 
     async def _write_large(self, chars: int, statements: Sequence[Statement]) -> None:
         async with self._large_write:  # one at a time, so other commits fit in between
-            await give_way()
-            await rest_after(self._database.write_large(chars, *statements))
+            await write_in_turn(self._database, chars, statements)
+
+
+async def write_in_turn(database: Database, chars: int, statements: Sequence[Statement]) -> None:
+    """Make a large commit, with room for others before and after it."""
+    await give_way()
+    await rest_after(database.write_large(chars, *statements))
 
 
 def database_of(store: object) -> Database | None:
